@@ -1,0 +1,1 @@
+"""Every decision of a run, as `(event, now) -> effects`. `core.Coordinator` is the way in."""

@@ -1,0 +1,144 @@
+"""The coordinator's one entry point, which hands each event to the part that decides on it."""
+
+from collections.abc import Collection
+
+from paceline._coordinator import events as e
+from paceline._coordinator.membership import Membership
+from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member
+from paceline._protocol import messages as m
+from paceline._protocol import records
+from paceline._protocol.errors import FAILED_STATUS
+
+# A longer gap between two events means that the coordinator itself was not running.
+_PAUSE_S = 1.0
+
+
+class Coordinator:
+    """`launched` workers began the run, and those with the `expected` ranks will say hello.
+
+    `term` counts the coordinators that this launch has had before this one.
+    """
+
+    def __init__(self, launched: int, expected: Collection[int], term: int = 0) -> None:
+        self._launched = launched
+        self._expected = set(expected)
+        self._out = Outbox(term)
+        self._folder: str | None = None
+        self._early_exits: list[e.Exited] = []
+        self._run: Membership | None = None
+        self._ended: records.Ended | None = None
+        self._heartbeat_s = 1.0
+        self._heartbeat_at = 0.0
+
+    def handle(self, event: e.Event, now: float) -> list[e.Effect]:
+        gap_s, self._out.now = now - self._out.now, now
+        if self._run and gap_s > _PAUSE_S:
+            for member in self._run.roster:
+                member.heard_at = now
+        if self._ended:
+            self._after_the_end(event, self._ended)
+        else:
+            self._dispatch(event)
+        if self._run and not self._ended:
+            self._run.advance()
+            if self._run.course.ended:
+                self._end(self._run.course.ended)
+        return self._out.take()
+
+    def _dispatch(self, event: e.Event) -> None:
+        run = self._run
+        match event:
+            case e.Housed(folder):
+                self._folder = folder
+            case e.Trouble(kind, text):
+                self._out.alert(kind, text)
+            case e.Received(link, m.Hello() as hello):
+                (run or self._open(hello)).admit(link, hello)
+            case e.Received(link, m.Reserve(count)) if run:
+                first, run.roster.ranks = run.roster.ranks, run.roster.ranks + count
+                self._out.send(link, m.Reserved(tuple(range(first, first + count))))
+            case e.Received(link, message) if run and (member := run.roster.on_link(link)):
+                member.heard_at = self._out.now
+                self._receive(run, member, message)
+            case e.Closed(link) if run and (member := run.roster.on_link(link)):
+                run.lose(member, "lost", "lost its connection")
+            case e.Undelivered(link, name) if run and (member := run.roster.on_link(link)):
+                text = f"a {name} message did not reach {member}, which is still running"
+                self._out.alert("undelivered", text, member.rank)
+            case e.Exited(rank, pid, how) if run:
+                run.exited(rank, pid, how)
+            case e.Exited():
+                self._early_exits.append(event)
+            case e.Halt(status, reason) if run:
+                run.course.halt(status, reason)
+            case e.Halt(status, reason):
+                self._end(records.Ended(status, reason))
+            case e.Tick():
+                self._out.flush_alerts()
+                if run:
+                    run.tick()
+                    self._beat(run)
+
+    def _receive(self, run: Membership, member: Member, message: m.ToCoordinator) -> None:
+        course = run.course
+        match message:
+            case m.Saved():
+                course.saves.answered(member, message)
+            case _ if member.crashed:
+                pass
+            case m.Arrival():
+                course.arrived(member, message)
+            case m.Done(exchange):
+                course.exchanges.done(member, exchange)
+            case m.Broken(exchange, error):
+                course.exchanges.broken(member, exchange, error)
+            case m.Publish():
+                course.exchanges.relay(member, message)
+            case m.Ask():
+                run.evaluations.ask(member, message)
+            case m.Leave() | m.Crash():
+                run.farewell(member, message)
+
+    def _open(self, first: m.Hello) -> Membership:
+        assert self._folder is not None
+        self._out.emit(records.Opened(self._folder, first.job.settings))
+        self._heartbeat_s = first.job.settings.heartbeat_interval_s
+        self._run = Membership(self._out, first, self._folder, self._expected, self._launched)
+        for exited in self._early_exits:
+            self._run.exited(exited.rank, exited.pid, exited.how)
+        return self._run
+
+    def _beat(self, run: Membership) -> None:
+        if self._out.now >= self._heartbeat_at + self._heartbeat_s:
+            self._heartbeat_at = self._out.now
+            for member in run.roster:
+                self._out.send(member.link, m.Heartbeat())
+
+    def _end(self, ended: records.Ended) -> None:
+        self._ended = ended
+        self._out.flush_alerts(everything=True)
+        self._out.emit(ended)
+        if self._run is None:
+            return
+        if self._run.roster.primary is None and (current := self._run.roster.current()):
+            self._run.roster.elect(current)
+        for member in self._run.roster:
+            self._out.send(member.link, self._verdict(ended, holds_model=member.current))
+
+    def _after_the_end(self, event: e.Event, ended: records.Ended) -> None:
+        """A worker may still turn up: it was slow to start, or missed the verdict."""
+        match event:
+            case e.Received(link, m.Hello(standing=m.Standing(progress=held))):
+                final = self._run.course.journal.progress.commit if self._run else None
+                holds_model = held is not None and held.commit == final
+                self._out.send(link, self._verdict(ended, holds_model=holds_model))
+            case e.Received(link, m.Reserve()):
+                self._out.send(link, self._verdict(ended, holds_model=False))
+
+    def _verdict(self, ended: records.Ended, *, holds_model: bool) -> m.Finish | m.Dismiss:
+        if ended.status:
+            return m.Dismiss(ended.status, ended.reason)
+        if self._run and holds_model:
+            return m.Finish(self._run.roster.cohort)
+        return m.Dismiss(FAILED_STATUS, "the run has already ended", alone=True)

@@ -1,0 +1,109 @@
+"""Shares each call of `evaluate` among the workers that make it."""
+
+import math
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+
+from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member, Roster
+from paceline._protocol.messages import Ask, Chunk, Evaluated
+from paceline._protocol.progress import Metrics, Sums, add_sums, means
+
+_PATIENCE_S = 2.0  # Then an idle caller does a chunk that another still has out.
+_RESULTS_KEPT = 256
+
+
+@dataclass
+class _Evaluation:
+    batches: int
+    dealt: int = 0  # Batches below this have been given out.
+    returned: deque[Chunk] = field(default_factory=deque)
+    out: dict[Member, Chunk] = field(default_factory=dict)
+    sums: dict[int, Sums] = field(default_factory=dict)  # By each chunk's first batch.
+    idle_since: dict[Member, float] = field(default_factory=dict)
+
+    def unfinished(self) -> list[Chunk]:
+        return [chunk for chunk in self.out.values() if chunk.start not in self.sums]
+
+
+class Evaluations:
+    """Callers pull chunks that shrink as the work runs out, so they finish together, and one
+    that never calls is never waited for."""
+
+    def __init__(self, out: Outbox, roster: Roster) -> None:
+        self._out = out
+        self._roster = roster
+        # Workers that hold different commits must not mix their numbers.
+        self._running: dict[tuple[str, int], _Evaluation] = {}
+        self._results: OrderedDict[str, Metrics] = OrderedDict()
+
+    def ask(self, member: Member, ask: Ask) -> None:
+        member.evaluating = True
+        name = (ask.key, member.progress.commit if member.progress else 0)
+        if name not in self._running and ask.key in self._results:
+            self._answer(member, self._results[ask.key])
+            return
+        evaluation = self._running.setdefault(name, _Evaluation(ask.batches))
+        chunk = evaluation.out.pop(member, None)
+        if chunk and chunk.start == ask.done:
+            evaluation.sums.setdefault(chunk.start, ask.sums)
+        elif chunk:
+            evaluation.returned.append(chunk)
+        evaluation.idle_since[member] = self._out.now
+        self._serve(name)
+
+    def lost(self, member: Member) -> None:
+        for name, evaluation in list(self._running.items()):
+            evaluation.idle_since.pop(member, None)
+            if chunk := evaluation.out.pop(member, None):
+                evaluation.returned.append(chunk)
+            self._serve(name)
+
+    def tick(self) -> None:
+        for name in list(self._running):
+            self._serve(name)
+
+    def _serve(self, name: tuple[str, int]) -> None:
+        evaluation = self._running[name]
+        for member, since in list(evaluation.idle_since.items()):
+            if chunk := self._next_chunk(evaluation, member, since):
+                del evaluation.idle_since[member]
+                evaluation.out[member] = chunk
+                self._out.send(member.link, chunk)
+        if evaluation.unfinished():
+            return
+        del self._running[name]
+        if evaluation.idle_since:
+            result = means(add_sums(*(sums for _, sums in sorted(evaluation.sums.items()))))
+            self._results[name[0]] = result
+            if len(self._results) > _RESULTS_KEPT:
+                self._results.popitem(last=False)
+            for member in evaluation.idle_since:
+                self._answer(member, result)
+
+    def _next_chunk(self, evaluation: _Evaluation, member: Member, since: float) -> Chunk | None:
+        while evaluation.returned:
+            chunk = evaluation.returned.popleft()
+            if chunk.start not in evaluation.sums:
+                return chunk
+        if left := evaluation.batches - evaluation.dealt:
+            start = evaluation.dealt
+            evaluation.dealt += math.ceil(left * self._portion(member))
+            return Chunk(start, evaluation.dealt)
+        if self._out.now > since + _PATIENCE_S:
+            unfinished = evaluation.unfinished()
+            return min(unfinished, key=unfinished.count, default=None)
+        return None
+
+    def _portion(self, member: Member) -> float:
+        """Half of the member's share by speed, which leaves room to correct for a wrong guess."""
+        if len(self._roster) == 1:
+            return 1.0
+        rates = {other: 1 / other.speed.step_s for other in self._roster if other.speed.step_s}
+        if len(rates) < len(self._roster):
+            return 0.5 / len(self._roster)
+        return 0.5 * rates[member] / sum(rates.values())
+
+    def _answer(self, member: Member, result: Metrics) -> None:
+        member.evaluating = False
+        self._out.send(member.link, Evaluated(result))

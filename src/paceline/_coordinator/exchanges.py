@@ -1,0 +1,115 @@
+"""The first phase of a commit: workers exchange tensors, and hold the result unapplied."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member
+from paceline._protocol.messages import Group, Publish, Reduce, Transfer
+from paceline._protocol.records import Note
+from paceline._protocol.settings import Backend, Settings
+
+ATTEMPTS = 3
+
+
+@dataclass
+class _Running:
+    id: int
+    deadline: float
+    pending: set[Member]
+    finish: Callable[[int], None]
+
+
+class Exchanges:
+    """Runs one exchange at a time. One that fails is forgotten: nothing was applied, so the
+    caller finds the same work still to do, and starts it again among those who are left."""
+
+    def __init__(self, out: Outbox, settings: Settings) -> None:
+        self.verdict: str | None = None  # Set when the attempts are used up.
+        self.members: Sequence[Member] = ()  # Of the latest group.
+        self._out = out
+        self._settings = settings
+        self._running: _Running | None = None
+        self._group: int | None = None  # None if the latest group cannot be used again.
+        self._backend: Backend | None = None
+        self._nccl_works: bool | None = None
+        self._failures = 0
+
+    @property
+    def running(self) -> bool:
+        return self._running is not None
+
+    def start(
+        self,
+        members: Sequence[Member],
+        command: Callable[[Member, int, Group], Reduce | Transfer],
+        finish: Callable[[int], None],
+    ) -> None:
+        """Send each member its `command`, and call `finish` with the id when all are done."""
+        if self._group is None or set(members) != set(self.members):
+            self._group, self.members = self._out.new_id(), members
+            self._choose_backend()
+        assert self._backend is not None
+        deadline = self._out.now + self._settings.exchange_timeout
+        self._running = _Running(self._out.new_id(), deadline, set(members), finish)
+        for index, member in enumerate(self.members):
+            member.staged = None
+            group = Group(self._group, len(members), index, self._backend)
+            self._out.send(member.link, command(member, self._running.id, group))
+
+    def relay(self, sender: Member, entry: Publish) -> None:
+        if entry.group == self._group:
+            for member in self.members:
+                if member is not sender:
+                    self._out.send(member.link, entry)
+
+    def done(self, member: Member, exchange: int) -> None:
+        running = self._running
+        if running is None or running.id != exchange:
+            return
+        running.pending.discard(member)
+        if not running.pending:
+            self._running, self._failures = None, 0
+            if self._backend == "nccl":
+                self._nccl_works = True
+            running.finish(exchange)
+
+    def broken(self, member: Member, exchange: int, error: str) -> None:
+        if self._running and self._running.id == exchange:
+            self._fail(f"{member} could not exchange weights: {error}")
+
+    def lost(self, member: Member) -> None:
+        if self._group is not None and member in self.members:
+            self._running = self._group = None
+            self._failures = 0
+
+    def tick(self) -> None:
+        now, running = self._out.now, self._running
+        if running is None or now < running.deadline:
+            return
+        # A silent member explains the stall, and the heartbeat timeout will deal with it.
+        if all(now - m.heard_at < 3 * self._settings.heartbeat_interval_s for m in self.members):
+            names = ", ".join(str(member) for member in self.members if member in running.pending)
+            timeout_s = self._settings.exchange_timeout
+            text = f"an exchange of weights made no progress for {timeout_s:g} s on {names}"
+            self._out.alert("stall", text)
+            self._fail(text)
+
+    def _fail(self, why: str) -> None:
+        self._running = self._group = None
+        if self._backend == "nccl" and self._settings.backend == "auto" and not self._nccl_works:
+            self._nccl_works = False
+            self._out.alert("backend", f"NCCL does not work here, so Gloo is used. {why}")
+            return
+        self._failures += 1
+        if self._failures == ATTEMPTS:
+            self._failures = 0
+            self.verdict = f"{why} ({ATTEMPTS} attempts, each on a new group)"
+
+    def _choose_backend(self) -> None:
+        before, asked = self._backend, self._settings.backend
+        gpus = {member.worker.gpu for member in self.members} - {None}
+        nccl_fits = len(gpus) == len(self.members) and self._nccl_works is not False
+        self._backend = asked if asked != "auto" else "nccl" if nccl_fits else "gloo"
+        if self._backend != before:
+            self._out.emit(Note(f"weights travel over {self._backend}", detail=True))

@@ -1,0 +1,137 @@
+"""The commits: what the committed model is, and who is told."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+
+from msgspec.structs import replace
+
+from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member, Roster
+from paceline._protocol.messages import Commit
+from paceline._protocol.progress import Metrics, Progress
+from paceline._protocol.records import Note
+
+Action = Literal["apply", "adopt", "restore"]
+
+_AUDIT_INTERVAL_S = 60.0
+
+
+class Journal:
+    def __init__(self, out: Outbox, roster: Roster) -> None:
+        self.progress = Progress(seed=0)
+        self.history: tuple[Metrics, ...] = ()  # One entry for each epoch that has closed.
+        self._out = out
+        self._roster = roster
+        self._round = 0
+        self._committed_at = self._audited_at = out.now
+
+    @property
+    def epoch_s(self) -> float:
+        """Time spent in the present epoch, by this launch and earlier ones."""
+        return self.progress.epoch_s + self._out.now - self._committed_at
+
+    def commit(
+        self,
+        progress: Progress,
+        members: Sequence[Member],
+        action: Action,
+        exchange: int | None = None,
+    ) -> None:
+        """Make `progress` the truth. All who are not among `members` are then out of date.
+
+        A commit takes the id of its exchange, so that a worker which missed the message can
+        later be recognised by what it has staged.
+        """
+        now, roster = self._out.now, self._roster
+        closes_epoch = self.progress.stage == "training" and progress.stage == "closing"
+        odd = self._odd_ones_out(members)
+        for member in roster:
+            member.current = False
+        if not roster.primary_behind or roster.primary in members:
+            self._elect([m for m in members if m not in odd], afresh=closes_epoch)
+
+        audit = len(members) > 1 and (closes_epoch or now > self._audited_at + _AUDIT_INTERVAL_S)
+        if audit:
+            self._audited_at = now
+        self._round += 1
+        self.progress = replace(
+            progress,
+            commit=exchange or self._out.new_id(),
+            round=self._round,
+            epoch_s=self.epoch_s if progress.epoch == self.progress.epoch else 0.0,
+            primary=roster.primary_rank,
+            ranks=roster.ranks,
+            failures=roster.failures,
+        )
+        self._committed_at = now
+        for member in members:
+            self.tell(member, action, audit=audit)
+        for member in odd:
+            member.current = False
+
+    def tell(self, member: Member, action: Action, *, audit: bool = False) -> None:
+        """Give a waiting member the present commit."""
+        assert member.arrival is not None
+        known = _common_length(member.history, self.history)
+        self._out.send(
+            member.link,
+            Commit(
+                progress=self.progress,
+                action=action,
+                history_from=known,
+                history=self.history[known:],
+                audit=audit,
+            ),
+        )
+        member.progress, member.history = self.progress, self.history
+        member.arrival = member.arrival.settled()
+        member.current = True
+        member.staged, member.missed_gate = None, False
+
+    def rewind_to(self, source: Member) -> None:
+        """Take the commit that `source` holds as the truth. Whatever followed it is dealt again."""
+        assert source.progress is not None
+        self.progress, self.history = source.progress, source.history
+        self._round = max(self._round, source.progress.round)
+        self._committed_at = self._out.now
+        for member in self._roster:
+            member.current = member is source or self.is_held_by(member)
+
+    def is_held_by(self, member: Member) -> bool:
+        commit = self.progress.commit
+        return commit > 0 and member.progress is not None and member.progress.commit == commit
+
+    def amend_history(self, epoch: int, metrics: Mapping[str, float], *, overwrite: bool) -> None:
+        if epoch not in range(len(self.history)):
+            return
+        before = self.history[epoch]
+        added = {name: metrics[name] for name in metrics if overwrite or name not in before}
+        if added:
+            self.history = (*self.history[:epoch], before | added, *self.history[epoch + 1 :])
+
+    def _elect(self, candidates: Sequence[Member], *, afresh: bool) -> None:
+        before = self._roster.primary_rank
+        if afresh or self._roster.primary not in candidates:
+            self._roster.elect(candidates)
+        if self._roster.primary_rank != before:
+            self._out.emit(Note(f"{self._roster.primary} is now the primary", detail=True))
+
+    def _odd_ones_out(self, members: Iterable[Member]) -> set[Member]:
+        """Members whose copy of the last commit differs from most copies."""
+        camps: dict[int, list[Member]] = {}
+        for member in members:
+            if member.arrival and member.arrival.model_digest is not None:
+                camps.setdefault(member.arrival.model_digest, []).append(member)
+        ranked = sorted(camps.values(), key=lambda c: (len(c), self._roster.primary in c))
+        odd = [member for camp in ranked[:-1] for member in camp]
+        for member in odd:
+            text = f"the model of {member} differs from the cohort's, and is being repaired"
+            self._out.alert("diverged", text, member.rank)
+        return set(odd)
+
+
+def _common_length(ours: Sequence[Metrics], theirs: Sequence[Metrics]) -> int:
+    if ours is theirs:
+        return len(ours)
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    return next((at for at, (a, b) in pairs if a is not b), min(len(ours), len(theirs)))

@@ -1,0 +1,121 @@
+"""How many steps each worker should do in the next window."""
+
+import heapq
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from paceline._coordinator.roster import Member
+from paceline._coordinator.tuner import FIRST_WINDOW_STEPS
+from paceline._protocol.settings import Settings
+
+_SLACK = 1.5  # A lease covers this many windows, in case its worker speeds up.
+_STRETCH = 1.25  # A window may run this much over, to finish an epoch.
+_ALONE_WINDOW_S = 1.0  # A lone worker cannot drift, so its windows only pace the records.
+
+Steps = dict[int, int]  # By rank.
+
+
+@dataclass(frozen=True)
+class Plan:
+    expected: Steps
+    limit: Steps  # The most that a worker may do.
+    lease: Steps  # The limit, and what its loader may prefetch for later.
+    expected_s: float | None  # None while no speed is known.
+    deadline_s: float | None = None
+
+
+def plan(members: Sequence[Member], left: int, window_s: float | None, settings: Settings) -> Plan:
+    """Plan a window, with `left` steps to go in the epoch."""
+    if settings.policy == "sync":
+        return _one_step_each(members, left)
+    step_s, measured = _step_times(members)
+    anchor_s = max(step_s.values())
+    anchor_steps = FIRST_WINDOW_STEPS
+    if measured and window_s:
+        anchor_steps = max(1, round(window_s / anchor_s))
+    if measured and len(members) == 1:
+        anchor_steps = max(anchor_steps, math.ceil(_ALONE_WINDOW_S / anchor_s))
+    if measured and not settings.lockstep:
+        return _timed(members, step_s, anchor_steps * anchor_s, left)
+
+    if settings.shares:
+        step_s = {rank: 1 / settings.shares[rank] for rank in step_s}
+    most = math.inf if settings.max_lead is None else anchor_steps + settings.max_lead
+    anchor_s = max(step_s.values())
+    quotas = {rank: min(anchor_steps * anchor_s / s, most) for rank, s in step_s.items()}
+    steps = apportion(min(left, round(sum(quotas.values()))), quotas)
+    return Plan(steps, steps, _with_lookahead(members, steps, left), expected_s=None)
+
+
+def apportion(total: int, weights: Mapping[int, float]) -> Steps:
+    """Split `total` in proportion to `weights`, by largest remainder."""
+    scale = total / sum(weights.values())
+    steps = {rank: int(weight * scale) for rank, weight in weights.items()}
+    by_remainder = sorted(weights, key=lambda rank: steps[rank] - weights[rank] * scale)
+    for rank in by_remainder[: total - sum(steps.values())]:
+        steps[rank] += 1
+    return steps
+
+
+def _step_times(members: Sequence[Member]) -> tuple[dict[int, float], bool]:
+    """Each member's time per step, and whether that is in seconds or only relative.
+
+    One that has not been measured is taken to be like the others, as its hint has it.
+    """
+    known = [m.speed.step_s * m.speed.hint for m in members if m.speed.step_s]
+    typical = statistics.median(known) if known else 1.0
+    return {m.rank: m.speed.step_s or typical / m.speed.hint for m in members}, bool(known)
+
+
+def _one_step_each(members: Sequence[Member], left: int) -> Plan:
+    count = len(members)
+    leased = min(left, count * (1 + max(member.lookahead for member in members)))
+    lease = {m.rank: math.ceil((leased - turn) / count) for turn, m in enumerate(members)}
+    steps = {rank: min(1, held) for rank, held in lease.items()}
+    return Plan(steps, steps, lease, expected_s=None)
+
+
+def _timed(members: Sequence[Member], step_s: dict[int, float], window_s: float, left: int) -> Plan:
+    left_s = left / sum(1 / s for s in step_s.values())
+    if left_s <= _STRETCH * window_s:
+        steps = _finish_together(step_s, left)
+        _add_probes(members, steps)
+        expected_s = max(steps[rank] * step_s[rank] for rank in steps)
+        return Plan(steps, steps, steps, expected_s, _STRETCH * expected_s)
+    if left_s < 2 * window_s:
+        # Two even windows end the epoch better than a full one and a sliver.
+        anchor_s = max(step_s.values())
+        window_s = math.ceil(left_s / 2 / anchor_s) * anchor_s
+    expected = {rank: max(1, round(window_s / s)) for rank, s in step_s.items()}
+    wanted = {m.rank: math.ceil(_SLACK * expected[m.rank]) + m.lookahead for m in members}
+    lease = wanted if sum(wanted.values()) <= left else _finish_together(step_s, left)
+    expected = {rank: min(expected[rank], lease[rank]) for rank in lease}
+    return Plan(expected, lease, lease, window_s, window_s)
+
+
+def _finish_together(step_s: Mapping[int, float], left: int) -> Steps:
+    """Deal `left` steps so that the last one ends as early as it can."""
+    rate = sum(1 / s for s in step_s.values())
+    steps = {rank: int(left / rate / s) for rank, s in step_s.items()}
+    next_ends = [((steps[rank] + 1) * s, rank) for rank, s in step_s.items()]
+    heapq.heapify(next_ends)
+    for _ in range(left - sum(steps.values())):
+        end, rank = next_ends[0]
+        steps[rank] += 1
+        heapq.heapreplace(next_ends, (end + step_s[rank], rank))
+    return steps
+
+
+def _add_probes(members: Sequence[Member], steps: Steps) -> None:
+    busiest = max(steps, key=steps.__getitem__)
+    for member in members:
+        if not steps[member.rank] and member.speed.due_a_probe and steps[busiest] > 1:
+            steps[busiest] -= 1
+            steps[member.rank] = 1
+
+
+def _with_lookahead(members: Sequence[Member], steps: Steps, left: int) -> Steps:
+    lease = {member.rank: steps[member.rank] + member.lookahead for member in members}
+    return lease if sum(lease.values()) <= left else steps

@@ -1,0 +1,63 @@
+"""How long a window should be."""
+
+import statistics
+from collections import deque
+from itertools import pairwise
+
+from paceline._protocol.settings import Settings
+
+FIRST_WINDOW_STEPS = 10
+DRIFT_LIMIT = 0.05
+_RISES = 3
+_ROUNDS_HELD_BEFORE_ALERT = 8
+
+
+class Tuner:
+    """Long windows make synchronising cheap, and short ones keep the workers' models close."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.window_s: float | None = None
+        self._target = settings.overhead_target
+        self._guarded = settings.drift_guard
+        self._costs_s: deque[float] = deque(maxlen=5)
+        self._drifts: deque[float] = deque(maxlen=_RISES + 1)
+        self._rounds_held = 0
+
+    @property
+    def drift_is_alarming(self) -> bool:
+        """True once, when holding the window has not stopped drift from rising."""
+        return self._rounds_held == _ROUNDS_HELD_BEFORE_ALERT
+
+    def observe(self, *, cost_s: float, anchor_s: float, drift: float | None) -> str:
+        """Take in one round, and say why the window is now what it is.
+
+        `anchor_s` is the slowest worker's time for one step.
+        """
+        self._costs_s.append(cost_s)
+        if drift is not None:
+            self._drifts.append(drift)
+        self._rounds_held = self._rounds_held + 1 if self._drift_is_rising() else 0
+
+        before = self.window_s or FIRST_WINDOW_STEPS * anchor_s
+        cost_s = statistics.median(self._costs_s)
+        wanted = cost_s / self._target
+        overhead = f"synchronising costs {cost_s / before:.1%} of the window"
+        if wanted > before and self._rounds_held:
+            self.window_s = before
+            return f"held: drift has risen {_RISES} rounds running, to {self._drifts[-1]:.3f}"
+        if wanted > before:
+            self.window_s = min(wanted, 2 * before)
+            return f"grown: {overhead}"
+        if wanted < 0.75 * before and before > anchor_s:
+            self.window_s = max(wanted, before / 2, anchor_s)
+            return f"shrunk: {overhead}"
+        self.window_s = before
+        return f"kept: {overhead}"
+
+    def _drift_is_rising(self) -> bool:
+        return (
+            self._guarded
+            and len(self._drifts) > _RISES
+            and self._drifts[-1] > DRIFT_LIMIT
+            and all(earlier < later for earlier, later in pairwise(self._drifts))
+        )

@@ -1,0 +1,291 @@
+"""Everything that workers and the coordinator say to each other.
+
+A worker runs its script until it needs the cohort, sends an `Arrival`, and then obeys commands
+until one lets it go: `Window`, `Proceed`, `Finish` or `Dismiss`. Its committed model changes only
+on `Commit`, and only while it waits.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from paceline._protocol.job import Job
+from paceline._protocol.progress import Metrics, Place, Progress, Sums
+from paceline._protocol.settings import Backend
+from paceline._protocol.spans import Spans
+
+VERSION = 1
+
+SaveReason = Literal["epoch", "interval", "request", "interrupt", "failure", "final"]
+
+
+class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Worker(Struct, frozen=True):
+    rank: int
+    host: str
+    pid: int
+    device: str = "cpu"
+    gpu: str | None = None  # The GPU's UUID, if NCCL could use it.
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} on {self.host}"
+
+
+class Work(Struct, frozen=True, kw_only=True):
+    """What a worker did in one window."""
+
+    trained: Spans
+    busy_s: float
+    data_s: float = 0.0  # The part of `busy_s` spent waiting for batches.
+    step_s: float | None = None  # Delivered time per step.
+    warm: bool = True  # False if `step_s` could only be measured on a warm-up step.
+    sums: Sums = {}
+    changed: tuple[int, ...] = ()  # The frozen tensors and buffers that changed, by position.
+    non_finite: str | None = None  # The name of a tensor that is no longer finite.
+    drift: float | None = None  # Of the round before: it is known only after the exchange.
+
+
+class Interlude(Struct, frozen=True, kw_only=True):
+    """What a worker's script did outside the batch loop."""
+
+    edited: bool = False
+    state_digest: int = 0
+    metrics: Metrics = {}  # For the epoch that the worker's progress is closing.
+
+
+# From a worker
+
+
+class Arrival(_Message, frozen=True, kw_only=True):
+    """The worker waits until the cohort reaches `awaits`."""
+
+    awaits: Place
+    work: Work | None = None
+    interlude: Interlude | None = None
+    model_digest: int | None = None  # Of the committed model, after a commit with `audit`.
+    left_epoch: int | None = None  # The script left this epoch's batch loop early.
+    stop: bool = False
+    save: bool = False
+
+    def settled(self) -> "Arrival":
+        """What is left of this arrival once a commit has dealt with it."""
+        return Arrival(awaits=self.awaits, left_epoch=self.left_epoch, stop=self.stop)
+
+
+class Ask(_Message, frozen=True):
+    """The worker wants validation batches, and hands in those that it was given last."""
+
+    key: str  # The same on all workers for the same call of `evaluate`.
+    batches: int
+    done: int | None = None  # The first batch of the chunk that `sums` is for.
+    sums: Sums = {}
+
+
+class Done(_Message, frozen=True):
+    """The worker holds this exchange's result, and has not applied it."""
+
+    exchange: int
+
+
+class Broken(_Message, frozen=True):
+    exchange: int
+    error: str
+
+
+class Saved(_Message, frozen=True):
+    request: int
+    round: int
+    reason: SaveReason
+    path: str
+    error: str | None = None
+
+
+class Leave(_Message, frozen=True):
+    """The worker got a signal, and wants to go once its work is committed."""
+
+    signum: int
+
+
+class Crash(_Message, frozen=True):
+    """The script raised, or has been stuck for too long."""
+
+    error: str
+    stack: str | None = None  # Given when it is stuck.
+    usage: bool = False  # The script misuses Paceline, so the other workers will too.
+
+
+class Standing(Struct, frozen=True, kw_only=True):
+    """All that a coordinator needs to know of a worker that it has never met."""
+
+    progress: Progress | None = None  # None for a joiner that has no model yet.
+    history: tuple[Metrics, ...] = ()
+    folder: str | None = None
+    staged: int | None = None  # The last exchange that it answered with `Done`.
+    in_window: bool = False
+    arrival: Arrival | None = None
+    ask: Ask | None = None
+    farewell: Leave | Crash | None = None
+
+
+class Hello(_Message, frozen=True):
+    worker: Worker
+    job: Job
+    standing: Standing
+    lookahead: int = 0  # Steps that its loader prefetches.
+    notes: tuple[str, ...] = ()  # What it found when it looked for a checkpoint.
+    damage: tuple[str, ...] = ()  # Checkpoints that it had to pass over, and why.
+
+
+class Reserve(_Message, frozen=True):
+    """From `paceline join`, which needs ranks for the workers that it is about to start."""
+
+    count: int
+
+
+# In both directions
+
+
+class Heartbeat(_Message, frozen=True):
+    pass
+
+
+class Publish(_Message, frozen=True):
+    """A rendezvous entry, which the coordinator passes on to the rest of the group."""
+
+    group: int
+    key: str
+    value: bytes
+
+
+# From the coordinator
+
+
+class Group(Struct, frozen=True):
+    """Workers that exchange tensors. A new `id` means new connections."""
+
+    id: int
+    size: int
+    index: int
+    backend: Backend
+
+
+class Cohort(Struct, frozen=True):
+    size: int
+    primary: int
+
+
+class Welcome(_Message, frozen=True):
+    folder: str
+
+
+class Reserved(_Message, frozen=True):
+    ranks: tuple[int, ...]
+
+
+class Window(_Message, frozen=True, kw_only=True):
+    """Train on the lease, in order, until `steps` or the deadline."""
+
+    lease: Spans
+    steps: int
+    deadline_s: float | None  # From now. None in lockstep, and while no speed is known.
+    pace: float  # Steps that the cohort is expected to do for each of this worker's.
+    cohort: Cohort
+
+
+class Close(_Message, frozen=True):
+    """End the window after the current step."""
+
+
+class Reduce(_Message, frozen=True, kw_only=True):
+    exchange: int
+    group: Group
+    weight: float
+    momentum: float
+    # Each changed frozen tensor or buffer, and the rank to copy it from if it cannot be averaged.
+    changed: dict[int, int]
+
+
+class Transfer(_Message, frozen=True, kw_only=True):
+    """Bring workers up to date from the one whose index in the group is `source`.
+
+    The source sends the parts that are set. A receiver keeps those that are set for it.
+    """
+
+    exchange: int
+    group: Group
+    source: int
+    model: bool
+    state: bool
+
+
+class Commit(_Message, frozen=True, kw_only=True):
+    """`action` says how the worker comes by the model that `progress` names.
+
+    apply: from the exchange that it has staged. adopt: its module is that model.
+    restore: its committed copy is, and any change to its module is dropped.
+    """
+
+    progress: Progress
+    action: Literal["apply", "adopt", "restore"]
+    history_from: int = 0
+    history: tuple[Metrics, ...] = ()  # Replaces the worker's entries from `history_from` on.
+    audit: bool = False
+
+
+class Proceed(_Message, frozen=True):
+    """Go on with the script. `epoch` is the cohort's, or None once training is done."""
+
+    epoch: int | None
+    cohort: Cohort
+
+
+class Chunk(_Message, frozen=True):
+    """Evaluate these batches."""
+
+    start: int
+    end: int
+
+
+class Evaluated(_Message, frozen=True):
+    means: Metrics
+
+
+class Save(_Message, frozen=True):
+    request: int
+    reason: SaveReason
+    at_once: bool = False  # The script may never come back, so do not wait for it.
+
+
+class Finish(_Message, frozen=True):
+    cohort: Cohort
+
+
+class Dismiss(_Message, frozen=True):
+    status: int
+    reason: str
+    alone: bool = False  # The run goes on without this worker.
+
+
+ToCoordinator = (
+    Hello | Arrival | Ask | Done | Broken | Saved | Leave | Crash | Reserve | Heartbeat | Publish
+)
+ToWorker = (
+    Welcome
+    | Reserved
+    | Window
+    | Close
+    | Reduce
+    | Transfer
+    | Commit
+    | Proceed
+    | Chunk
+    | Evaluated
+    | Save
+    | Finish
+    | Dismiss
+    | Heartbeat
+    | Publish
+)

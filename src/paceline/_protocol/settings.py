@@ -1,0 +1,181 @@
+"""The settings of a run. Keywords, flags and the help text all come from this one table."""
+
+import contextlib
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from paceline._protocol.errors import UsageError
+
+Backend = Literal["gloo", "nccl"]
+
+_YEAR_S = 365 * 86_400
+_Seconds = Annotated[float, Meta(gt=0, le=_YEAR_S)]
+_Ratios = Annotated[tuple[Annotated[float, Meta(ge=1e-6, le=1e9)], ...], Meta(min_length=1)]
+_SECONDS = "a number of seconds, above 0 and up to a year"
+_RATIOS = "positive numbers, one for each worker, such as 3,1"
+
+
+def _about(purpose: str, accepts: str) -> Meta:
+    return Meta(description=purpose, extra={"accepts": accepts})
+
+
+class Settings(Struct, frozen=True, omit_defaults=True):
+    policy: Annotated[
+        Literal["cadence", "sync"],
+        _about("Deal work by speed, or step in lockstep as DDP does", "cadence or sync"),
+    ] = "cadence"
+    backend: Annotated[
+        Literal["auto", "gloo", "nccl"],
+        _about("What carries the weights between workers", "auto, gloo or nccl"),
+    ] = "auto"
+    outer: Annotated[
+        Literal["momentum", "average"],
+        _about("How the workers' changes become the next model", "momentum or average"),
+    ] = "momentum"
+    overhead_target: Annotated[
+        float,
+        Meta(gt=0, lt=1),
+        _about("The share of a window that synchronising may cost", "a number between 0 and 1"),
+    ] = 0.02
+    drift_guard: Annotated[
+        bool, _about("Keep the window from growing while workers drift apart", "true or false")
+    ] = True
+    max_lead: Annotated[
+        Annotated[int, Meta(ge=0)] | None,
+        _about("Most steps a worker may do beyond the slowest in a window", "a count from 0"),
+    ] = None
+    speed_hints: Annotated[
+        _Ratios | None, _about("Relative speeds by rank, used until they are measured", _RATIOS)
+    ] = None
+    shares: Annotated[
+        _Ratios | None, _about("Fixed shares of the work by rank, whatever the speeds", _RATIOS)
+    ] = None
+    min_workers: Annotated[
+        int, Meta(ge=1), _about("Save and stop when fewer workers remain", "a count from 1")
+    ] = 1
+    max_failures: Annotated[
+        Annotated[int, Meta(ge=0)] | Annotated[float, Meta(ge=0, lt=1)] | None,
+        _about(
+            "Save and stop when more workers than this have been lost",
+            "a count, or a fraction below 1 of the workers launched",
+        ),
+    ] = None
+    formation_timeout: Annotated[
+        _Seconds, _about("How long the first worker waits for the others to start", _SECONDS)
+    ] = 600.0
+    heartbeat_timeout: Annotated[
+        float,
+        Meta(ge=0.5, le=_YEAR_S),
+        _about("Silence after which a process counts as lost", "a number of seconds from 0.5"),
+    ] = 30.0
+    stall_timeout: Annotated[
+        _Seconds, _about("How long a worker's script may go without progress", _SECONDS)
+    ] = 600.0
+    exchange_timeout: Annotated[
+        _Seconds, _about("How long one exchange of weights may take", _SECONDS)
+    ] = 300.0
+    checkpoint_interval: Annotated[
+        _Seconds, _about("Time between checkpoints within an epoch", _SECONDS)
+    ] = 600.0
+    keep_checkpoints: Annotated[
+        int, Meta(ge=1), _about("How many of the newest checkpoints to keep", "a count from 1")
+    ] = 3
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether the user asked that workers wait for each other."""
+        return self.policy == "sync" or self.max_lead is not None or self.shares is not None
+
+    @property
+    def heartbeat_interval_s(self) -> float:
+        return min(1.0, self.heartbeat_timeout / 4)
+
+    def check_cohort(self, workers: int) -> None:
+        """Refuse settings that do not fit the number of workers launched."""
+        has = f"the run has {workers} worker{'s' * (workers != 1)}"
+        for name, ratios in (("speed_hints", self.speed_hints), ("shares", self.shares)):
+            if ratios is not None and len(ratios) != workers:
+                raise UsageError(f"{name} needs one number a worker: it has {len(ratios)}; {has}")
+        if self.min_workers > workers:
+            raise UsageError(f"min_workers is {self.min_workers}, but {has}")
+
+
+class Setting(Struct, frozen=True):
+    """One row of the table."""
+
+    name: str
+    type: object
+    default: object
+    purpose: str
+    accepts: str
+
+
+SETTINGS = {
+    field.name: Setting(
+        field.name,
+        field.type,
+        field.default,
+        field.type.__metadata__[-1].description,
+        field.type.__metadata__[-1].extra["accepts"],
+    )
+    for field in msgspec.structs.fields(Settings)
+}
+
+_WORDS = {"on": "true", "yes": "true", "off": "false", "no": "false"}
+
+
+def parse_settings(given: Mapping[str, object]) -> Settings:
+    """Check settings as the user gave them: Python values, or the text of flags."""
+    values = {name: _parse(name, value) for name, value in given.items()}
+    _refuse_contradictions({name: value for name, value in values.items() if value is not None})
+    if values.get("policy") == "sync":
+        values["outer"] = "average"
+    return Settings(**values)  # type: ignore[arg-type]
+
+
+def _parse(name: str, given: object) -> object:
+    if name not in SETTINGS:
+        near = difflib.get_close_matches(name, SETTINGS, n=1)
+        hint = f"did you mean {near[0]}?" if near else f"the settings are {', '.join(SETTINGS)}"
+        raise UsageError(f"unknown setting {name!r}; {hint}")
+    value = given
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if name in ("speed_hints", "shares"):
+            value = [_number(part) for part in text.split(",")]
+        else:
+            value = _WORDS.get(text) or _number(text)
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    try:
+        return msgspec.convert(value, SETTINGS[name].type, strict=False)
+    except msgspec.ValidationError:
+        raise UsageError(f"{name} is {given!r}, but must be {SETTINGS[name].accepts}") from None
+
+
+def _number(text: str) -> object:
+    """Read `.5` and ` 3` as Python does. msgspec takes only JSON's spelling of numbers."""
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def _refuse_contradictions(values: Mapping[str, object]) -> None:
+    if values.get("policy") == "sync":
+        for name in ("overhead_target", "drift_guard", "max_lead", "speed_hints", "shares"):
+            if name in values:
+                raise UsageError(
+                    f"{name} has no meaning with policy sync, where every worker does one step "
+                    "a round; drop one of them"
+                )
+        if values.get("outer") == "momentum":
+            raise UsageError("policy sync takes a plain average, so outer cannot be momentum")
+    if "shares" in values:
+        for name in ("max_lead", "speed_hints"):
+            if name in values:
+                raise UsageError(f"shares fixes the split of work, so {name} has no meaning")

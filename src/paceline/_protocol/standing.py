@@ -1,0 +1,39 @@
+"""A worker's standing follows from the messages that it has sent and received.
+
+The link keeps it, so a worker can greet a new coordinator while its script is busy elsewhere.
+"""
+
+from msgspec.structs import replace
+
+from paceline._protocol import messages as m
+
+
+def after(standing: m.Standing, message: m.ToCoordinator | m.ToWorker) -> m.Standing:
+    match message:
+        case m.Arrival():
+            return replace(standing, arrival=message, in_window=False)
+        case m.Ask():
+            return replace(standing, ask=m.Ask(message.key, message.batches))
+        case m.Done():
+            return replace(standing, staged=message.exchange)
+        case m.Leave() | m.Crash():
+            return replace(standing, farewell=message)
+        case m.Welcome():
+            return replace(standing, folder=message.folder)
+        case m.Commit():
+            return replace(
+                standing,
+                progress=message.progress,
+                history=standing.history[: message.history_from] + message.history,
+                staged=None,
+                arrival=standing.arrival and standing.arrival.settled(),
+            )
+        case m.Reduce() | m.Transfer():
+            return replace(standing, staged=None)
+        case m.Window():
+            return replace(standing, arrival=None, staged=None, in_window=True)
+        case m.Proceed():
+            return replace(standing, arrival=None, staged=None)
+        case m.Chunk() | m.Evaluated():
+            return replace(standing, ask=None)
+    return standing
