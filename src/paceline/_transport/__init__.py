@@ -1,0 +1,1 @@
+"""Carries messages between workers and the coordinator, and runs the coordinator for real."""

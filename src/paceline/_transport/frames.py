@@ -1,0 +1,155 @@
+"""The control link's wire format. It does no I/O.
+
+    coordinator -> worker   magic, version, nonce
+    worker -> coordinator   magic, version, nonce, proof
+    coordinator -> worker   verdict, proof
+
+A proof is an HMAC-SHA256 of both greetings under the run's secret. The handshake has a fixed
+size, so nothing that a stranger sends is parsed or sizes a buffer. After it, each frame is
+
+    length (4 bytes), counter (8), MAC (32), payload
+
+with a key for each direction of each connection. Frames are authenticated, not encrypted.
+"""
+
+import hmac
+import secrets
+import struct
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from paceline._protocol.errors import PeerError
+from paceline._protocol.messages import VERSION, ToCoordinator, ToWorker
+
+MAX_FRAME_BYTES = 16 * 2**20
+
+_MAGIC = b"PACELINE"
+_GREETING = struct.Struct("!8sH32s")
+_HEADER = struct.Struct("!IQ")
+_MAC_BYTES = 32
+_ACCEPTED, _WRONG_SECRET, _WRONG_VERSION = b"+", b"s", b"v"
+
+CHALLENGE_BYTES = _GREETING.size
+RESPONSE_BYTES = _GREETING.size + _MAC_BYTES
+VERDICT_BYTES = 1 + _MAC_BYTES
+
+_In = TypeVar("_In")
+
+
+class Refused(PeerError):
+    """The handshake failed, and trying again will not help. `reply` tells the peer why."""
+
+    def __init__(self, reason: str, verdict: bytes = b"") -> None:
+        super().__init__(reason)
+        self.reply = verdict + bytes(_MAC_BYTES) if verdict else b""
+
+
+def new_secret() -> bytes:
+    return secrets.token_bytes(32)
+
+
+class Channel(Generic[_In]):
+    """One authenticated connection. After a `PeerError` it must be dropped."""
+
+    def __init__(self, send_key: bytes, receive_key: bytes, incoming: Any) -> None:
+        self._send_key = send_key
+        self._receive_key = receive_key
+        self._decoder: msgspec.msgpack.Decoder[_In] = msgspec.msgpack.Decoder(incoming)
+        self._sent = self._received = 0
+        self._buffer = bytearray()
+
+    def pack(self, message: ToCoordinator | ToWorker) -> bytes:
+        """Raises `ValueError` if the message is too large to send."""
+        payload = msgspec.msgpack.encode(message)
+        if len(payload) > MAX_FRAME_BYTES:
+            raise ValueError(_too_large(len(payload)))
+        header = _HEADER.pack(len(payload), self._sent)
+        self._sent += 1
+        return header + _mac(self._send_key, header, payload) + payload
+
+    def unpack(self, data: bytes) -> Iterator[_In]:
+        """Take in bytes, and yield the messages that they complete."""
+        self._buffer += data
+        start = _HEADER.size + _MAC_BYTES
+        while len(self._buffer) >= _HEADER.size:
+            length, counter = _HEADER.unpack_from(self._buffer)
+            if length > MAX_FRAME_BYTES:
+                raise PeerError(_too_large(length))
+            if counter != self._received:
+                raise PeerError(f"got frame {counter} where frame {self._received} was due")
+            if len(self._buffer) < start + length:
+                return
+            frame = bytes(self._buffer[: start + length])
+            del self._buffer[: start + length]
+            header, mac, payload = frame[: _HEADER.size], frame[_HEADER.size : start], frame[start:]
+            if not hmac.compare_digest(mac, _mac(self._receive_key, header, payload)):
+                raise PeerError(f"frame {counter} failed its integrity check")
+            self._received += 1
+            try:
+                yield self._decoder.decode(payload)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise PeerError(f"frame {counter} holds no valid message: {error}") from None
+
+
+class CoordinatorHandshake:
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+        self.challenge = _greeting()
+
+    def accept(self, response: bytes) -> tuple[bytes, Channel[ToCoordinator]]:
+        """Return the verdict to send, and the channel. Raises `Refused`."""
+        greeting, proof = response[: _GREETING.size], response[_GREETING.size :]
+        keys = _Keys(self._secret, self.challenge + greeting)
+        if not hmac.compare_digest(proof, keys.worker_proof):
+            raise Refused("it does not have this run's secret", _WRONG_SECRET)
+        _, version, _ = _GREETING.unpack(greeting)
+        if version != VERSION:
+            raise Refused(_other_version(version), _WRONG_VERSION)
+        return _ACCEPTED + keys.coordinator_proof, Channel(keys.down, keys.up, ToCoordinator)
+
+
+class WorkerHandshake:
+    def __init__(self, secret: bytes, challenge: bytes) -> None:
+        magic, self._their_version, _ = _GREETING.unpack(challenge)
+        if magic != _MAGIC:
+            raise Refused("it is not a Paceline coordinator")
+        greeting = _greeting()
+        self._keys = _Keys(secret, challenge + greeting)
+        self.response = greeting + self._keys.worker_proof
+
+    def finish(self, verdict: bytes) -> Channel[ToWorker]:
+        """Raises `Refused`."""
+        if verdict[:1] == _WRONG_VERSION:
+            raise Refused(_other_version(self._their_version))
+        if not hmac.compare_digest(verdict, _ACCEPTED + self._keys.coordinator_proof):
+            raise Refused("wrong secret: this one belongs to another run")
+        return Channel(self._keys.up, self._keys.down, ToWorker)
+
+
+class _Keys:
+    def __init__(self, secret: bytes, transcript: bytes) -> None:
+        self.worker_proof = _mac(secret, b"1", transcript)
+        self.coordinator_proof = _mac(secret, b"2", transcript)
+        self.up = _mac(secret, b"3", transcript)
+        self.down = _mac(secret, b"4", transcript)
+
+
+def _greeting() -> bytes:
+    return _GREETING.pack(_MAGIC, VERSION, secrets.token_bytes(32))
+
+
+def _mac(key: bytes, prefix: bytes, body: bytes) -> bytes:
+    return hmac.digest(key, prefix + body, "sha256")
+
+
+def _too_large(size_bytes: int) -> str:
+    return f"a control message of {size_bytes:,} bytes is over the limit of {MAX_FRAME_BYTES:,}"
+
+
+def _other_version(theirs: int) -> str:
+    return (
+        f"it speaks protocol version {theirs}, and this Paceline speaks {VERSION}; install the "
+        "same release for both"
+    )

@@ -1,0 +1,190 @@
+"""A worker's link to its coordinator: over a socket, or within the process."""
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from paceline._coordinator import events as e
+from paceline._coordinator.core import Coordinator
+from paceline._protocol import messages as m
+from paceline._protocol import standing
+from paceline._protocol.errors import FAILED_STATUS, PeerError, UsageError
+from paceline._protocol.records import Record
+from paceline._protocol.ticket import Door
+from paceline._transport.dial import Connection
+from paceline._transport.frames import Refused
+from paceline._transport.station import Station
+
+_MIN_RECONNECT_S = 5.0
+_RETRY_PAUSE_S = 0.1
+# The launcher keeps the port open from one coordinator to the next, so a refusal means it is gone.
+_REFUSED_S = 2.0
+
+
+class Listener(Protocol):
+    """The link calls these from any thread. They must not block."""
+
+    def on_message(self, message: m.ToWorker) -> None: ...
+
+    def on_heartbeat(self) -> None: ...
+
+    def on_orphaned(self, reason: str) -> None: ...
+
+
+class Link(Protocol):
+    local_host: str
+
+    def open(self) -> None: ...
+
+    def send(self, message: m.ToCoordinator) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class LocalLink:
+    """For a script run alone: the same coordinator, called directly."""
+
+    local_host = ""
+
+    def __init__(
+        self, hello: m.Hello, listener: Listener, script: str, publish: Callable[[Record], None]
+    ) -> None:
+        self._hello = hello
+        self._listener = listener
+        self._station = Station(Coordinator(launched=1, expected=[0]), script, publish)
+        self._lock = threading.RLock()
+
+    def open(self) -> None:
+        self.send(self._hello)
+
+    def send(self, message: m.ToCoordinator) -> None:
+        with self._lock:
+            for event in (e.Received(0, message), e.Tick()):
+                for effect in self._station.handle(event):
+                    if isinstance(effect, e.Send):
+                        self._listener.on_message(effect.message)
+
+    def close(self) -> None:
+        with self._lock:
+            self._station.close()
+
+
+class SocketLink:
+    """Heartbeats and reconnects on a thread of its own, whatever the script is doing.
+
+    `send` never fails. What a broken connection loses, the next one's `Hello` says again.
+    """
+
+    def __init__(self, hello: m.Hello, listener: Listener, door: Door) -> None:
+        self.local_host = ""
+        self._hello = hello
+        self._standing = hello.standing
+        self._settings = hello.job.settings
+        self._listener = listener
+        self._door = door
+        self._connection: Connection | None = None
+        self._lock = threading.Lock()  # Guards the standing, and writes to the connection.
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="paceline-link", daemon=True)
+        _links.add(self)
+
+    def open(self) -> None:
+        self._thread.start()
+
+    def send(self, message: m.ToCoordinator) -> None:
+        with self._lock:
+            self._standing = standing.after(self._standing, message)
+            if self._connection is None:
+                return
+            try:
+                self._connection.send(message)
+            except OSError:
+                self._connection.interrupt()
+            except ValueError as error:
+                raise UsageError(f"{error}; log fewer distinct metrics") from None
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._lock:
+            if self._connection:
+                self._connection.interrupt()
+        if self._thread.is_alive():
+            self._thread.join(1.0)
+
+    def drop_in_child(self) -> None:
+        """A forked loader process that kept the socket open would hide this worker's death."""
+        if self._connection:
+            self._connection.close()
+
+    def _run(self) -> None:
+        while not self._closed.is_set() and (connection := self._connect()):
+            with contextlib.suppress(OSError, PeerError):
+                self._converse(connection)
+            with self._lock:
+                self._connection = None
+                connection.close()
+
+    def _connect(self) -> Connection | None:
+        patience_s = max(_MIN_RECONNECT_S, self._settings.heartbeat_timeout)
+        since = time.monotonic()
+        where = f"the coordinator at {self._door.host}:{self._door.port}"
+        while not self._closed.is_set():
+            try:
+                return Connection(self._door, patience_s)
+            except Refused as error:
+                reason = f"{self._hello.worker} was refused by {where}: {error}"
+                self._listener.on_message(m.Dismiss(FAILED_STATUS, reason, alone=True))
+                break
+            except OSError as error:
+                waited_s = time.monotonic() - since
+                refused = isinstance(error, ConnectionRefusedError)
+                if waited_s > (_REFUSED_S if refused else patience_s):
+                    self._listener.on_orphaned(
+                        f"{self._hello.worker} could not reach {where} for {waited_s:.0f} s "
+                        f"({error.strerror or error})"
+                    )
+                    break
+                self._closed.wait(_RETRY_PAUSE_S)
+        return None
+
+    def _converse(self, connection: Connection) -> None:
+        with self._lock:
+            self.local_host = connection.local_host
+            self._connection = connection
+            try:
+                connection.send(replace(self._hello, standing=self._standing))
+            except ValueError as error:
+                self._closed.set()
+                self._listener.on_orphaned(f"{self._hello.worker} cannot say hello: {error}")
+        beat_at = time.monotonic()
+        while not self._closed.is_set():
+            for message in connection.receive(beat_at - time.monotonic()):
+                with self._lock:
+                    self._standing = standing.after(self._standing, message)
+                if isinstance(message, m.Finish | m.Dismiss):
+                    self._closed.set()
+                self._listener.on_message(message)
+            now = time.monotonic()
+            if now > connection.heard_at + self._settings.heartbeat_timeout:
+                return
+            if now >= beat_at:
+                beat_at = now + self._settings.heartbeat_interval_s
+                self.send(m.Heartbeat())
+                self._listener.on_heartbeat()
+
+
+_links: "weakref.WeakSet[SocketLink]" = weakref.WeakSet()
+
+
+def _drop_links_in_child() -> None:
+    for link in _links:
+        link.drop_in_child()
+
+
+os.register_at_fork(after_in_child=_drop_links_in_child)

@@ -1,0 +1,93 @@
+"""The coordinator with a clock, a run folder and a log: what both of its shells have in common."""
+
+import time
+from collections.abc import Callable
+
+from paceline._coordinator import events as e
+from paceline._coordinator.core import Coordinator
+from paceline._folder import RunFolder
+from paceline._monitor.log import RecordLog
+from paceline._protocol.errors import USAGE_STATUS, UsageError
+from paceline._protocol.messages import Hello
+from paceline._protocol.records import Ended, Record, Started
+from paceline._protocol.ticket import Door
+
+
+class Station:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        script: str,
+        publish: Callable[[Record], None],
+        *,
+        door: Door | None = None,
+        folder: str | None = None,
+    ) -> None:
+        """`folder` is given if an earlier coordinator of this launch has claimed it."""
+        self.ended = False
+        self._coordinator = coordinator
+        self._script = script
+        self._publish = publish
+        self._door = door
+        self._inherited = folder
+        self._folder: RunFolder | None = None
+        self._log: RecordLog | None = None
+        self._log_works = True
+
+    def handle(self, event: e.Event) -> list[e.Send | e.Hangup]:
+        """Pass on an event, deal with the records, and return what is left for the links."""
+        match event:
+            case e.Received(message=Hello() as hello) if not (self._folder or self.ended):
+                return self._decide(self._claim(hello)) + self._decide(event)
+        return self._decide(event)
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+        if self._folder:
+            self._folder.release()
+        self._folder = self._log = None
+        self.ended = True
+
+    def _claim(self, first: Hello) -> e.Housed | e.Halt:
+        """The script may name the folder, so it is known only when the first worker is here."""
+        ours = self._inherited or first.standing.folder
+        resume = first.job.resume or ours is not None
+        try:
+            self._folder = RunFolder.claim(ours or first.job.dir, self._script, resume=resume)
+            if self._door:
+                self._folder.open_door(self._door)
+        except UsageError as error:
+            return e.Halt(USAGE_STATUS, str(error))
+        except OSError as error:
+            if ours is None:
+                return e.Halt(USAGE_STATUS, f"cannot write {error.filename}: {error.strerror}")
+        assert self._folder is not None
+        self._log = RecordLog(self._folder.path)
+        return e.Housed(str(self._folder.path))
+
+    def _decide(self, event: e.Event) -> list[e.Send | e.Hangup]:
+        for_links = []
+        trouble = None
+        for effect in self._coordinator.handle(event, time.monotonic()):
+            if isinstance(effect, e.Send | e.Hangup):
+                for_links.append(effect)
+                continue
+            self.ended |= isinstance(effect, Ended)
+            trouble = self._store(effect) or trouble
+            self._publish(effect)
+        return for_links + (self._decide(trouble) if trouble else [])
+
+    def _store(self, record: Record) -> e.Trouble | None:
+        if self._folder is None or self._log is None:
+            return None
+        worked, self._log_works = self._log_works, True
+        try:
+            self._log.write(record)
+            if isinstance(record, Started):
+                self._folder.mark(self._script)
+        except OSError as error:
+            self._log_works = False
+            if worked:
+                return e.Trouble("log", f"cannot write {self._log.path}: {error.strerror}")
+        return None
