@@ -1,0 +1,159 @@
+"""The exchange on torch.distributed, made so that no wait for a peer is final."""
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline._exchange.groups import CONNECT_TIMEOUT_S, GlooGroup, NcclGroup
+from paceline._exchange.interface import Abandoned, ExchangeError
+from paceline._exchange.rendezvous import Board, LinkStore
+from paceline._protocol.messages import Group, Publish
+
+_POLL_S = 0.02
+
+_Native = GlooGroup | NcclGroup
+
+
+class DistributedExchange:
+    """`superseded` says whether the coordinator has moved on. It is polled during every wait."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        timeout_s: float,
+        *,
+        local_host: Callable[[], str],
+        publish: Callable[[Publish], None],
+        superseded: Callable[[], bool],
+    ) -> None:
+        self._device = device
+        # The coordinator calls a stall first, because it can say whose fault it is.
+        self._timeout = timedelta(seconds=timeout_s + CONNECT_TIMEOUT_S)
+        self._local_host = local_host
+        self._publish = publish
+        self._superseded = superseded
+        self._board = Board()
+        self._id: int | None = None
+        self._native: _Native | None = None
+        self._pinned = torch.empty(0, dtype=torch.uint8)
+        # Destroying a group blocks until its work ends, so one that is stuck is kept until then.
+        self._stuck: list[tuple[_Native, dist.Work, Tensor]] = []
+
+    def on_publish(self, entry: Publish) -> None:
+        self._board.post(entry)
+
+    def enter(self, group: Group) -> None:
+        self._stuck = [entry for entry in self._stuck if not entry[1].is_completed()]
+        if group.id == self._id:
+            return
+        self._leave()
+        self._id = group.id
+        self._board.retire_before(group.id)
+        outcome: list[_Native | Exception] = []
+        # Connecting blocks, perhaps on a peer that is frozen, so it gets a thread to block.
+        thread = threading.Thread(
+            target=self._connect, args=(group, outcome), name="paceline-connect", daemon=True
+        )
+        thread.start()
+        while thread.is_alive():
+            thread.join(_POLL_S)
+            if outcome and not isinstance(outcome[0], Exception):
+                self._native = outcome[0]
+            if thread.is_alive() and self._superseded():
+                self._leave()
+                thread.join(_POLL_S)
+                raise Abandoned
+        if isinstance(outcome[-1], Exception):
+            self._leave()
+            raise ExchangeError(_first_line(outcome[-1]))
+        self._native = outcome[-1]
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        options = dist.AllreduceOptions()
+        options.timeout = self._timeout
+        self._run(tensor, lambda native, staged: native.backend.allreduce([staged], options))
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        options.timeout = self._timeout
+        self._run(tensor, lambda native, staged: native.backend.broadcast([staged], options))
+
+    def close(self) -> None:
+        self._leave()
+        for entry in self._stuck:
+            if not entry[1].is_completed():
+                # Leaked on purpose: its destructor would hold up the process's exit.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(entry))
+        self._stuck = []
+
+    def _connect(self, group: Group, outcome: list[_Native | Exception]) -> None:
+        store = LinkStore(self._board, group.id, self._publish)
+        try:
+            if group.backend == "gloo":
+                outcome.append(GlooGroup(store, group.index, group.size, self._local_host()))
+                return
+            torch.cuda.set_device(self._device)
+            native = NcclGroup(store, group.index, group.size, self._device)
+            outcome.append(native)  # From here on, it can be aborted.
+            _prove(native, group.size)
+        except Exception as error:
+            outcome.append(error)
+
+    def _run(self, tensor: Tensor, start: Callable[[_Native, Tensor], dist.Work]) -> None:
+        native, work = self._native, None
+        assert native is not None
+        if not tensor.numel():
+            return
+        staged = self._stage(tensor, native.device)
+        try:
+            work = start(native, staged)
+            while not native.finished(work, _POLL_S):
+                if self._superseded():
+                    raise Abandoned
+        except BaseException as error:
+            if work is not None and not work.is_completed():
+                self._stuck.append((native, work, staged))
+            self._pinned = torch.empty(0, dtype=torch.uint8)
+            self._leave()
+            if isinstance(error, RuntimeError):
+                raise ExchangeError(_first_line(error)) from None
+            raise
+        if staged is not tensor:
+            tensor.copy_(staged)
+
+    def _stage(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """The tensor, or a copy where the group can reach it."""
+        if tensor.device == device or device.type == "cuda":
+            return tensor.to(device)
+        if len(self._pinned) < tensor.nbytes:
+            self._pinned = torch.empty(tensor.nbytes, dtype=torch.uint8, pin_memory=True)
+        return self._pinned[: tensor.nbytes].view(tensor.dtype).copy_(tensor)
+
+    def _leave(self) -> None:
+        if self._id is not None:
+            self._board.retire_before(self._id + 1)
+        if self._native:
+            self._native.abort()
+        self._id = self._native = None
+
+
+def _prove(native: NcclGroup, size: int) -> None:
+    """NCCL connects on first use, and that is also where a bad set-up shows."""
+    ones = torch.ones(8, device=native.device)
+    started = time.monotonic()
+    work = native.backend.allreduce([ones])
+    if not native.finished(work, CONNECT_TIMEOUT_S - (time.monotonic() - started)):
+        raise RuntimeError(f"a small all-reduce took over {CONNECT_TIMEOUT_S:g} s")
+    if not bool((ones == size).all()):
+        raise RuntimeError("a small all-reduce gave a wrong sum")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

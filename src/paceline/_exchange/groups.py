@@ -1,0 +1,82 @@
+"""One Gloo or NCCL process group, built directly and so free of torch's global state."""
+
+import contextlib
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from paceline._exchange.rendezvous import LinkStore
+
+# A group that is not up by then never will be. The coordinator then tries another.
+CONNECT_TIMEOUT_S = 60.0
+
+
+class GlooGroup:
+    """Works on host memory, so that CPU and CUDA workers can share it."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, store: LinkStore, index: int, size: int, host: str) -> None:
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+        options._timeout = timedelta(seconds=CONNECT_TIMEOUT_S)
+        options._threads = 1
+        self.store = store  # torch does not keep the Python half of a store alive.
+        self.backend: Any = dist.ProcessGroupGloo(store, index, size, options)
+
+    def finished(self, work: dist.Work, within_s: float) -> bool:
+        """Raises `RuntimeError` if the work failed."""
+        with contextlib.suppress(RuntimeError):
+            work.wait(timedelta(seconds=within_s))
+        if not work.is_completed():
+            return False
+        work.wait()
+        return True
+
+    def abort(self) -> None:
+        """Gloo cannot be interrupted. Its work ends when the peer does, or times out."""
+
+
+class NcclGroup:
+    """The communicator is non-blocking, for only then can it be aborted while it connects."""
+
+    def __init__(self, store: LinkStore, index: int, size: int, device: torch.device) -> None:
+        # torch's watchdog would otherwise end this process when a peer dies.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
+        os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
+        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
+        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(int(CONNECT_TIMEOUT_S)))
+        options = dist.ProcessGroupNCCL.Options()
+        options.config.blocking = 0
+        self.device = device
+        self.store = store
+        self.backend: Any = dist.ProcessGroupNCCL(store, index, size, options)
+
+    def finished(self, work: dist.Work, within_s: float) -> bool:
+        deadline = time.monotonic() + within_s
+        while not work.is_completed():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(1e-4)
+        work.wait()
+        torch.cuda.current_stream(self.device).synchronize()
+        # Work that NCCL gave up on also counts as completed, with garbage in its buffer.
+        if (error := self.backend.get_error().name) != "SUCCESS":
+            raise RuntimeError(f"NCCL reports {error}")
+        return True
+
+    def abort(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self.backend.abort()
+
+
+def nccl_identity(device: torch.device) -> str | None:
+    """The GPU's UUID, if NCCL could use it. NCCL cannot have two members on one GPU."""
+    if device.type != "cuda" or not dist.is_nccl_available():
+        return None
+    return str(torch.cuda.get_device_properties(device).uuid)

@@ -1,0 +1,101 @@
+"""Checks what a script hands to `Run`, so that a mistake is named before anything starts."""
+
+import operator
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from paceline._protocol.errors import UsageError
+
+_T = TypeVar("_T")
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = -1
+    if isinstance(value, bool) or not least <= number < 2**63:
+        raise UsageError(f"{name} is {value!r}, but must be a whole number from {least}")
+    return number
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(
+            f"the model is a {type(model).__name__}, but must be an nn.Module; put several "
+            "models in an nn.ModuleDict"
+        )
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise UsageError(f"Run takes the place of {type(model).__name__}; pass the bare module")
+
+
+def one_or_many(name: str, given: object, kind: type[_T]) -> list[_T]:
+    items: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not isinstance(item, kind):
+            raise UsageError(
+                f"{name} is a {type(item).__name__}, but must be a torch {kind.__name__} or a "
+                "list of them"
+            )
+    if len({id(item) for item in items}) < len(items):
+        raise UsageError(f"the same {name} is listed twice")
+    return items
+
+
+def check_schedulers(
+    schedulers: Sequence[LRScheduler],
+    optimizers: Sequence[Optimizer],
+    interval: str | None,
+    metric: str | None,
+    epochs: int,
+    steps_per_epoch: int,
+) -> None:
+    if interval not in (None, "step", "epoch"):
+        raise UsageError(f"scheduler_interval is {interval!r}, but must be 'step' or 'epoch'")
+    if interval and not schedulers:
+        raise UsageError("scheduler_interval is given, but there is no scheduler")
+    plateaus = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
+    if plateaus and not isinstance(metric, str):
+        raise UsageError("ReduceLROnPlateau needs scheduler_metric=, the name of a metric")
+    if metric is not None and not plateaus:
+        raise UsageError("scheduler_metric is given, but no scheduler is a ReduceLROnPlateau")
+    if interval == "step" and len(plateaus) == len(schedulers):
+        raise UsageError("ReduceLROnPlateau steps once an epoch; drop scheduler_interval='step'")
+    for scheduler in schedulers:
+        name = type(scheduler).__name__
+        if not any(scheduler.optimizer is optimizer for optimizer in optimizers):
+            raise UsageError(f"{name} belongs to an optimizer that Run was not given")
+        if interval is None and steps_per_epoch > 1 and getattr(scheduler, "T_max", 0) == epochs:
+            warnings.warn(
+                f"{name} has T_max={epochs}, the number of epochs, but Run steps it after each "
+                "optimizer step; you may want scheduler_interval='epoch'",
+                stacklevel=3,
+            )
+
+
+def check_state(state: object) -> Mapping[str, Any]:
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
+        raise UsageError('state must map names to objects, as in state={"scaler": scaler}')
+    for name, holder in state.items():
+        if not isinstance(holder, dict) and not hasattr(holder, "load_state_dict"):
+            raise UsageError(
+                f"state[{name!r}] is a {type(holder).__name__}, which cannot be restored in "
+                "place; put it in a dict, or give it state_dict and load_state_dict"
+            )
+    return dict(state)
+
+
+def hyperparameters(optimizers: Sequence[Optimizer]) -> tuple[str, ...]:
+    """The plain numbers of each parameter group, rounded so that processors agree on them."""
+    return tuple(
+        f"{key}={value:.6g} in group {index} of {type(optimizer).__name__}"
+        for optimizer in optimizers
+        for index, group in enumerate(optimizer.param_groups)
+        for key in ("lr", "momentum", "weight_decay")
+        if isinstance(value := group.get(key), int | float)
+    )

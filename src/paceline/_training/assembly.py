@@ -1,0 +1,104 @@
+"""Builds a worker's parts from the arguments of `Run`."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from paceline._protocol.errors import UsageError
+from paceline._protocol.job import Job, Recipe
+from paceline._protocol.progress import Progress
+from paceline._protocol.settings import parse_settings
+from paceline._training import arguments, slots, trees
+from paceline._training.data import as_loader, describe
+from paceline._training.optimizers import Optimizers
+from paceline._training.replica import Replica
+from paceline._training.schedule import Schedule
+from paceline._training.seat import Seat
+from paceline._training.weights import Weights
+
+
+def assemble(
+    model: nn.Module,
+    optimizer: object,
+    data: object,
+    *,
+    epochs: int,
+    batch_size: int | None,
+    scheduler: object,
+    scheduler_interval: Literal["step", "epoch"] | None,
+    scheduler_metric: str | None,
+    accumulate: int,
+    seed: int | None,
+    state: object,
+    dir_: str | os.PathLike[str] | None,
+    resume: bool | None,
+    settings: Mapping[str, object],
+) -> tuple[Seat, Job, Replica, DataLoader[Any]]:
+    arguments.check_model(model)
+    seat = Seat(model)
+    parsed = parse_settings({**settings, **seat.flags})
+    folder, resume = seat.folder(dir_, resume)
+    epochs, accumulate = (
+        arguments.count("epochs", epochs),
+        arguments.count("accumulate", accumulate),
+    )
+    batch_size = None if batch_size is None else arguments.count("batch_size", batch_size)
+    seed = None if seed is None else arguments.count("seed", seed, least=0)
+    loader = as_loader(data, batch_size, "the training data")
+    described = describe(loader, "the training data")
+    holders = arguments.check_state({} if state is None else state)
+    optimizers = Optimizers(arguments.one_or_many("optimizer", optimizer, Optimizer), model)
+    if not optimizers.all:
+        raise UsageError("the list of optimizers is empty")
+    schedulers = arguments.one_or_many("scheduler", scheduler or [], LRScheduler)
+    steps_per_epoch = math.ceil(described.batches / accumulate)
+    arguments.check_schedulers(
+        schedulers, optimizers.all, scheduler_interval, scheduler_metric, epochs, steps_per_epoch
+    )
+
+    slots.slots_of(model)  # It names a lazy tensor, where `to` would only fail.
+    for module in (model, *(each for each in holders.values() if isinstance(each, nn.Module))):
+        slots.move(module, seat.device)
+    if seat.device.type != "cpu":
+        optimizers.follow_parameters()
+    weights = Weights(model, seat.device, momentum=parsed.outer == "momentum")
+    by_epoch = scheduler_interval == "epoch"
+    schedule = Schedule(schedulers, optimizers, by_epoch=by_epoch, metric=scheduler_metric)
+    progress = Progress(seed=_default_seed(loader) if seed is None else seed)
+    replica = Replica(model, weights, optimizers, schedule, holders, progress)
+    # What cannot be saved should be refused now, and not at the first checkpoint.
+    for name, part in replica.export().items():
+        trees.flatten(part, name)
+
+    recipe = Recipe(
+        data=described,
+        accumulate=accumulate,
+        model=weights.signature,
+        optimizers=tuple(type(each).__name__ for each in optimizers.all),
+        schedulers=tuple(type(each).__name__ for each in schedulers),
+        scheduler_interval=scheduler_interval or "step",
+        state=tuple(sorted(holders)),
+    )
+    job = Job(
+        recipe=recipe,
+        epochs=epochs,
+        settings=parsed,
+        seed=seed,
+        hyperparameters=arguments.hyperparameters(optimizers.all),
+        scheduler_metric=scheduler_metric,
+        dir=folder,
+        resume=resume,
+    )
+    return seat, job, replica, loader
+
+
+def _default_seed(loader: DataLoader[Any]) -> int:
+    generator = loader.generator or getattr(loader.sampler, "generator", None)
+    return (generator.initial_seed() if generator else torch.initial_seed()) % 2**63

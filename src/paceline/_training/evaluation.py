@@ -1,0 +1,101 @@
+"""The worker's side of `Run.evaluate`."""
+
+import hashlib
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from paceline._protocol.errors import UsageError
+from paceline._protocol.job import Data
+from paceline._protocol.messages import Ask, Chunk, Evaluated
+from paceline._protocol.progress import Metrics, Place
+from paceline._training import randomness
+from paceline._training.data import describe
+from paceline._training.feed import Feed, batch_spans
+from paceline._training.meter import Meter
+from paceline._training.replica import Replica
+from paceline._training.session import Session
+
+Score = Callable[[Any, Any], Mapping[str, Any]]
+
+_PERSISTENT_LOADERS_KEPT = 4
+
+
+class Evaluator:
+    def __init__(self, replica: Replica, session: Session, rank: int) -> None:
+        self.running = False
+        self._replica = replica
+        self._session = session
+        self._rank = rank
+        self._feeds: dict[DataLoader[Any], Feed] = {}
+        self._place: Place | None = None
+        self._calls: Counter[str] = Counter()  # At that place.
+
+    def evaluate(self, score: Score, loader: DataLoader[Any], place: Place) -> Metrics:
+        data = describe(loader, "the validation data")
+        key = self._name_call(data, place)
+        model, progress = self._replica.model, self._replica.progress
+        feed = self._feed_for(loader, data)
+        feed.begin(None, randomness.derive_seed(progress.seed, self._rank, progress.round, 2))
+        modes = [(module, module.training) for module in model.modules()]
+        self.running = True
+        model.eval()
+        try:
+            with torch.no_grad():
+                return self._work_through(score, feed, data, key)
+        finally:
+            self.running = False
+            model.train(modes[0][1])
+            for module, mode in modes:
+                module.training = mode
+            feed.rest()
+
+    def close(self) -> None:
+        while self._feeds:
+            self._feeds.popitem()[1].close()
+
+    def _work_through(self, score: Score, feed: Feed, data: Data, key: str) -> Metrics:
+        meter = Meter()
+        reply = self._session.ask(Ask(key, data.batches))
+        while isinstance(reply, Chunk):
+            lease = [(reply.start * data.batch_size, min(reply.end * data.batch_size, data.size))]
+            feed.plan(lease)
+            for start, end in batch_spans(lease, data.batch_size):
+                values = score(self._replica.model, feed.next())
+                if not isinstance(values, Mapping):
+                    raise UsageError(
+                        f"the function given to evaluate returned a {type(values).__name__}, but "
+                        'must return a mapping, such as {"val_loss": loss}'
+                    )
+                meter.add(values, end - start)
+                self._session.inbox.touch()
+            reply = self._session.ask(Ask(key, data.batches, reply.start, meter.take()))
+        assert isinstance(reply, Evaluated)
+        return reply.means
+
+    def _name_call(self, data: Data, place: Place) -> str:
+        """A name that is the same on all workers that make this call, and on no other call.
+
+        Counting calls would not do, because some may be made by the primary alone.
+        """
+        if place != self._place:
+            self._place, self._calls = place, Counter()
+        weights = self._replica.weights
+        site = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
+        edits = weights.module_digest() if weights.edited() else None
+        call = repr((place, site, data.size, data.batch_size, edits))
+        self._calls[call] += 1
+        return hashlib.sha256(f"{call}{self._calls[call]}".encode()).hexdigest()[:32]
+
+    def _feed_for(self, loader: DataLoader[Any], data: Data) -> Feed:
+        feed = self._feeds.pop(loader, None)
+        feed = feed or Feed(loader, data.batch_size, self._replica.weights.device)
+        if loader.persistent_workers:
+            self._feeds[loader] = feed
+        if len(self._feeds) > _PERSISTENT_LOADERS_KEPT:
+            self._feeds.pop(next(iter(self._feeds))).close()
+        return feed

@@ -1,0 +1,168 @@
+"""The committed copies of a model's tensors, and the arithmetic of merging changes into them.
+
+Every worker does this arithmetic itself, and all must get the same bits on any processor. So it
+uses only elementwise add, subtract and multiply, one rounding at a time. A fused multiply-add,
+such as `add_(v, alpha=mu)`, rounds differently from one CPU to the next.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from paceline._training.slots import MERGE_DTYPES, Slot, is_finite, same_bits
+from paceline._training.trees import as_bytes, checksum
+
+
+class Lane:
+    """The parameters that train and merge in one precision, in flat buffers.
+
+    `committed` keeps that precision. For bf16 and fp16 it is thus a master copy, in which changes
+    too small for the parameter's own type add up.
+    """
+
+    def __init__(
+        self, slots: Sequence[Slot], dtype: torch.dtype, device: torch.device, *, momentum: bool
+    ) -> None:
+        self.slots = slots
+        self._shapes = [slot.values.shape for slot in slots]
+        self.size = sum(shape.numel() for shape in self._shapes)
+        self.committed = torch.empty(self.size, dtype=dtype, device=device)
+        self.views = self.split(self.committed)
+        self.velocity = torch.zeros_like(self.committed) if momentum else None
+        self._scratch = self.committed.new_empty(0)
+        self._changes: list[Tensor] = []
+        self._measured = False  # The scratch buffer holds `local - committed`.
+        self.take()
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        parts = flat[: self.size].split([shape.numel() for shape in self._shapes])
+        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def take(self) -> None:
+        """Commit the module's values as they are."""
+        for slot, view in zip(self.slots, self.views, strict=True):
+            view.copy_(slot.values)
+        if self.velocity is not None:
+            self.velocity.zero_()
+        self._measured = False
+
+    def restore(self) -> None:
+        for slot, view in zip(self.slots, self.views, strict=True):
+            slot.values.copy_(view)
+        self._measured = False
+
+    def differs(self) -> bool:
+        pairs = ((slot.values, view) for slot, view in zip(self.slots, self.views, strict=True))
+        return not all(same_bits(local, view.to(local.dtype)) for local, view in pairs)
+
+    def non_finite(self) -> Slot | None:
+        change = self._measure(0)
+        if bool(torch.dot(change, change).isfinite()):
+            return None
+        return next((slot for slot in self.slots if not is_finite(slot.values)), None)
+
+    def contribution(self, extra: int) -> Tensor:
+        """`local - committed`, with room for `extra` more values after it."""
+        if not self._measured or len(self._scratch) < self.size + extra:
+            self._measure(extra)
+        self._measured = False
+        return self._scratch[: self.size + extra]
+
+    def drop_scratch(self) -> None:
+        self._scratch, self._changes = self.committed.new_empty(0), []
+        self._measured = False
+
+    def apply(self, momentum: float) -> tuple[float, float]:
+        """Take the outer step on the summed change, and put the result in the module.
+
+        Returns the squared lengths of `local - average` and of `average`.
+        """
+        if not self.size:
+            return 0.0, 0.0
+        change = self._scratch[: self.size]
+        self.committed.add_(change)
+        # The local values are about to be replaced, so they can hold their own distance.
+        local = [slot.values for slot in self.slots]
+        torch._foreach_sub_(local, self.views)
+        lengths = torch._foreach_norm(local, 2, dtype=self.committed.dtype)
+        distance = torch.stack(lengths).square().sum()
+        length = torch.dot(self.committed, self.committed)
+        if self.velocity is not None:
+            self.velocity.mul_(momentum).add_(change)
+            self.committed.add_(torch.mul(self.velocity, momentum, out=change))
+        torch._foreach_copy_(local, self.views)
+        return float(distance), float(length)
+
+    def _measure(self, extra: int) -> Tensor:
+        if len(self._scratch) < self.size + extra or len(self._changes) != len(self.slots):
+            self._scratch = self.committed.new_empty(self.size + extra)
+            self._changes = self.split(self._scratch)
+        for slot, view, change in zip(self.slots, self.views, self._changes, strict=True):
+            local = slot.values
+            if local.dtype == view.dtype:
+                torch.sub(local, view, out=change)
+            else:
+                change.copy_(local).sub_(view.to(local.dtype))
+        self._measured = True
+        return self._scratch[: self.size]
+
+
+class Passive:
+    """A buffer or a frozen parameter. It travels only in rounds in which some worker changed it."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self.committed = slot.values.clone(memory_format=torch.contiguous_format)
+        self.averaged = self.committed.dtype in MERGE_DTYPES
+        # A value that cannot be averaged rides in the sum as its bytes, one to a float, with
+        # zeros from all workers but one. That spares a second collective in every round.
+        self.merge_dtype = MERGE_DTYPES.get(self.committed.dtype, torch.float32)
+        self.size = self.committed.numel() if self.averaged else self.committed.nbytes
+        self._checksum: int | None = None
+        self._finite = not self.averaged or is_finite(self.committed)
+
+    @property
+    def checksum(self) -> int:
+        if self._checksum is None:
+            self._checksum = checksum(self.committed)
+        return self._checksum
+
+    def differs(self) -> bool:
+        return not same_bits(self.slot.values, self.committed)
+
+    def turned_non_finite(self) -> bool:
+        local = self.slot.values
+        if not self.averaged or is_finite(local):
+            return False
+        return bool((self.committed.isfinite() & ~local.isfinite()).any())
+
+    def take(self) -> None:
+        self.committed.copy_(self.slot.values)
+        self._changed()
+
+    def restore(self) -> None:
+        if self.differs():
+            self.slot.values.copy_(self.committed)
+
+    def write_change(self, out: Tensor) -> None:
+        out.view(self.committed.shape).copy_(self.slot.values).sub_(self._base())
+
+    def write_bytes(self, out: Tensor) -> None:
+        out.copy_(as_bytes(self.slot.values))
+
+    def apply(self, summed: Tensor) -> None:
+        if self.averaged:
+            self.committed.copy_(summed.view(self.committed.shape).add_(self._base()))
+        else:
+            as_bytes(self.committed).copy_(summed)
+        self.slot.values.copy_(self.committed)
+        self._changed()
+
+    def _base(self) -> Tensor:
+        """A change from infinity has no size, so such elements are measured from zero."""
+        return self.committed if self._finite else self.committed.nan_to_num(0.0, 0.0, 0.0)
+
+    def _changed(self) -> None:
+        self._checksum = None
+        self._finite = self._finite or is_finite(self.committed)

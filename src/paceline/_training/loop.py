@@ -1,0 +1,167 @@
+"""The batch loop of one epoch: the hot path, and the windows around it."""
+
+import functools
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from paceline._protocol import spans
+from paceline._protocol.job import Job
+from paceline._protocol.messages import Window, Work
+from paceline._protocol.progress import Place, closing, training
+from paceline._training import randomness
+from paceline._training.clock import Clock
+from paceline._training.feed import Feed, batch_spans
+from paceline._training.meter import Meter
+from paceline._training.replica import Replica
+from paceline._training.session import Release, Session
+from paceline._training.unwinding import may_be_raising
+
+
+@dataclass
+class _OpenWindow:
+    lease: spans.Spans
+    optimizer_steps: int  # The count when it opened.
+    samples: int = 0  # Handed to the script, and so counted as trained when it comes back.
+    data_s: float = 0.0
+
+
+class Loop:
+    """Runs each epoch's batches in turn. Between two steps it may hand in a window."""
+
+    def __init__(self, job: Job, replica: Replica, session: Session, feed: Feed, rank: int) -> None:
+        self.meter = Meter()
+        self.running = False  # The script is inside the batch loop.
+        self.latest_epoch: int | None = None  # The last whose first batch was asked for.
+        self.should_step = True
+        self.batch_samples = 0
+        self._job = job
+        self._replica = replica
+        self._session = session
+        self._feed = feed
+        self._rank = rank
+        self._clock = Clock(replica.weights.device)
+        self._window: _OpenWindow | None = None
+        self._steps_ahead = 0
+        self._optimizer_steps = 0
+        self._warned = False
+        self._thread = threading.get_ident()
+        self._hooks = [o.register_step_post_hook(self._count) for o in replica.optimizers.all]
+
+    @property
+    def step(self) -> int:
+        return self._replica.progress.step + self._steps_ahead
+
+    @property
+    def samples_ahead(self) -> int:
+        return self._steps_ahead * self._job.recipe.grain
+
+    def batches(self, epoch: int) -> Iterator[Any]:
+        replica, session, feed, clock = self._replica, self._session, self._feed, self._clock
+        recipe, data = self._job.recipe, self._job.recipe.data
+        if replica.progress.place >= training(epoch) and replica.edited():
+            # The epoch began before this worker joined or resumed, and had these edits then.
+            replica.drop_edits()
+        release = session.meet(training(epoch))
+        self.latest_epoch, first = epoch, True
+        while isinstance(release, Window):
+            if first:
+                self._begin(epoch)
+            window = self._window = _OpenWindow(release.lease, self._optimizer_steps)
+            progress = replica.progress
+            last_step = spans.pieces(spans.gaps(progress.trained, data.size), recipe.grain) - 1
+            feed.plan(release.lease)
+            clock.start(release, first_of_epoch=first)
+            self.running, first = True, False
+            for done, (at, end) in enumerate(batch_spans(release.lease, recipe.grain)):
+                self._steps_ahead = min(int(done * release.pace), last_step)
+                replica.schedule.estimate(progress.step + self._steps_ahead)
+                while at < end:
+                    asked_at = time.perf_counter()
+                    batch = feed.next()
+                    window.data_s += time.perf_counter() - asked_at
+                    self.batch_samples = min(data.batch_size, end - at)
+                    at += self.batch_samples
+                    self.should_step = at == end
+                    window.samples += self.batch_samples
+                    try:
+                        yield batch
+                    except GeneratorExit:
+                        if self._window is window:
+                            self._dropped(sys._getframe().f_back)
+                        raise
+                    if self._window is not window:
+                        return  # The script kept this iterator, and moved on without it.
+                    session.inbox.touch()
+                if clock.stepped() or done + 1 == release.steps:
+                    break
+                if session.inbox.has_news() or session.stop or session.save:
+                    break
+            release = self._hand_in(training(epoch))
+        feed.rest()
+
+    def leave(self) -> None:
+        """End the epoch for everyone, if the script has left its loop before the end."""
+        if self._window is not None:
+            assert self.latest_epoch is not None
+            self._session.left_epoch = self.latest_epoch
+            self._hand_in(closing(self.latest_epoch))
+            self._feed.rest()
+
+    def close(self) -> None:
+        self._window = None
+        self.running, self._steps_ahead = False, 0
+        for hook in self._hooks:
+            hook.remove()
+        self._feed.close()
+
+    def _begin(self, epoch: int) -> None:
+        data, progress = self._job.recipe.data, self._replica.progress
+        order = randomness.permutation(data.samples, progress.seed, epoch) if data.shuffle else None
+        self._feed.begin(
+            order, randomness.derive_seed(progress.seed, self._rank, progress.round, 1)
+        )
+
+    def _dropped(self, by: FrameType | None) -> None:
+        """The script let go of the iterator. If that may be a crash, the next call decides."""
+        self.running = False
+        if threading.get_ident() != self._thread or may_be_raising(by):
+            return
+        try:
+            self.leave()
+        except BaseException as error:
+            self._session.error = error  # Python ignores what is raised here.
+
+    def _hand_in(self, awaits: Place) -> Release:
+        window, self._window = self._window, None
+        assert window is not None
+        self.running, self._steps_ahead = False, 0
+        busy_s, step_s, warm = self._clock.stop()
+        finished_a_step = step_s is not None
+        if finished_a_step and self._optimizer_steps == window.optimizer_steps and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "a whole window of batches passed without optimizer.step(); they count as "
+                "trained. To accumulate gradients, pass accumulate=N to Run and step when "
+                "epoch.should_step",
+                stacklevel=3,
+            )
+        trained, _ = spans.cut(window.lease, window.samples)
+        work = functools.partial(
+            Work,
+            trained=trained,
+            busy_s=busy_s,
+            data_s=window.data_s,
+            step_s=step_s,
+            warm=warm,
+            sums=self.meter.take(),
+        )
+        return self._session.report(awaits, work)
+
+    def _count(self, *_: object) -> None:
+        self._optimizer_steps += 1

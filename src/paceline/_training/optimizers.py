@@ -1,0 +1,90 @@
+"""The script's own optimizers: copying their state, and mending it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline._protocol.errors import UsageError
+from paceline._training.slots import bare_name, is_finite
+
+Options = list[list[dict[str, Any]]]  # For each optimizer and group, all but its parameters.
+
+
+class Optimizers:
+    def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module) -> None:
+        self.all = optimizers
+        self._model = model
+        self.check_ownership()
+
+    def check_ownership(self) -> None:
+        for optimizer in self.all:
+            self._names(optimizer)
+
+    def follow_parameters(self) -> None:
+        """Move state to where its parameters now are, as loading it does."""
+        for optimizer in self.all:
+            if optimizer.state:
+                optimizer.load_state_dict(optimizer.state_dict())
+
+    def options(self) -> Options:
+        return [
+            [
+                {
+                    key: value.clone() if isinstance(value, Tensor) else copy.copy(value)
+                    for key, value in group.items()
+                    if key not in ("params", "param_names")
+                }
+                for group in optimizer.param_groups
+            ]
+            for optimizer in self.all
+        ]
+
+    def set_options(self, options: Options) -> None:
+        for optimizer, groups in zip(self.all, options, strict=True):
+            for group, values in zip(optimizer.param_groups, groups, strict=False):
+                for key, value in values.items():
+                    if isinstance(group.get(key), Tensor):
+                        group[key].copy_(value)  # A captured graph may hold this very tensor.
+                    else:
+                        group[key] = value
+
+    def forget_bad_numbers(self) -> None:
+        """Start afresh for each parameter whose state is not finite."""
+        for optimizer in self.all:
+            for parameter, state in optimizer.state.items():
+                tensors = [value for value in state.values() if isinstance(value, Tensor)]
+                if all(is_finite(t) for t in tensors if not t.is_sparse):
+                    continue
+                # Zeroed and not deleted: some optimizers make their state only when built.
+                for tensor in tensors:
+                    tensor.zero_()
+                parameter.grad = None
+
+    def export(self) -> list[dict[str, Any]]:
+        return [{"names": self._names(each), "state": each.state_dict()} for each in self.all]
+
+    def load(self, exported: Sequence[dict[str, Any]]) -> None:
+        parameters = {bare_name(name): each for name, each in self._model.named_parameters()}
+        for optimizer, saved in zip(self.all, exported, strict=True):
+            for names in saved["names"][len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": [parameters[name] for name in names]})
+            if (ours := self._names(optimizer)) != saved["names"]:
+                raise UsageError(
+                    f"{type(optimizer).__name__} has other parameter groups than the run's: "
+                    f"of {[len(names) for names in ours]} tensors, where the run has "
+                    f"{[len(names) for names in saved['names']]}, or in another order"
+                )
+            optimizer.load_state_dict(saved["state"])
+
+    def _names(self, optimizer: Optimizer) -> list[list[str]]:
+        names = {id(each): bare_name(name) for name, each in self._model.named_parameters()}
+        try:
+            return [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+        except KeyError:
+            raise UsageError(
+                f"{type(optimizer).__name__} trains a tensor that is not a parameter of the "
+                "model, so it would never be merged; put all modules in one nn.ModuleDict"
+            ) from None

@@ -1,0 +1,42 @@
+"""The order of the data, and the global random streams of torch, numpy and Python."""
+
+import random
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+
+def permutation(samples: int, seed: int, epoch: int) -> npt.NDArray[np.int64]:
+    """Workers and checkpoints name samples by their position in this order, so it can never
+    change. numpy promises that for `RandomState` alone."""
+    state = np.random.RandomState([seed % 2**32, seed // 2**32, epoch])
+    return state.permutation(samples)
+
+
+def derive_seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0]) // 2
+
+
+def reseed(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def export(device: torch.device) -> dict[str, Any]:
+    return {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        "numpy": np.random.get_state(),
+        "python": random.getstate(),
+    }
+
+
+def load(exported: dict[str, Any], device: torch.device) -> None:
+    torch.set_rng_state(exported["torch"])
+    if device.type == "cuda" and exported["cuda"] is not None:
+        torch.cuda.set_rng_state(exported["cuda"], device)
+    np.random.set_state(exported["numpy"])
+    random.setstate(exported["python"])

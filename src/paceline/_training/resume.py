@@ -1,0 +1,70 @@
+"""Finds the checkpoint to go on from, and loads it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from paceline._folder import checkpoints_in
+from paceline._protocol.errors import UsageError
+from paceline._protocol.job import Job, recipe_differences
+from paceline._protocol.progress import Progress
+from paceline._training import checkpoint, randomness
+from paceline._training.replica import Replica
+
+
+@dataclass(frozen=True)
+class Findings:
+    notes: tuple[str, ...] = ()
+    damage: tuple[str, ...] = ()
+
+
+def resume(replica: Replica, job: Job) -> Findings:
+    """Load the newest sound checkpoint, if there is one."""
+    damage = []
+    for _, path in checkpoints_in(Path(job.dir)) if job.dir else ():
+        try:
+            manifest, parts = checkpoint.read(path, replica.weights.device)
+        except checkpoint.Damaged as error:
+            damage.append(f"checkpoint {path} is damaged: {error}")
+            continue
+        _check_same_job(job, manifest, path)
+        replica.load(parts)
+        randomness.load(parts["random"], replica.weights.device)
+        progress = replica.progress = _reopened(manifest.progress, job.epochs)
+        closed = progress.epoch + (progress.stage in ("closing", "done"))
+        replica.history = manifest.history[:closed]
+        where = f"in epoch {progress.epoch + 1}" if progress.stage != "done" else "at its end"
+        return Findings(
+            notes=(f"resuming {where}, at step {progress.step:,}, from {path}",),
+            damage=tuple(f"{text}; falling back to {path.name}" for text in damage),
+        )
+    if damage:
+        raise UsageError(
+            f"{'; '.join(damage)}. No sound one is left; to start afresh, choose another folder"
+        )
+    return Findings(notes=("there is no checkpoint to resume from, so the run starts fresh",))
+
+
+def _check_same_job(job: Job, manifest: checkpoint.Manifest, path: Path) -> None:
+    them, progress = f"the checkpoint {path}", manifest.progress
+    # The model is checked as it loads, since an edit between epochs may have changed its shape.
+    saved = replace(manifest.recipe, model=job.recipe.model)
+    for difference in recipe_differences(job.recipe, saved):
+        raise UsageError(difference.explain("this script", them))
+    if job.seed not in (None, progress.seed):
+        raise UsageError(f"this script has seed={job.seed}, where {them} has seed={progress.seed}")
+    if progress.epoch >= job.epochs:
+        raise UsageError(
+            f"this script has epochs={job.epochs}, but {them} is from epoch {progress.epoch + 1}"
+        )
+
+
+def _reopened(saved: Progress, epochs: int) -> Progress:
+    """A stopped run goes on where it was. One that ended does so if it now has more epochs."""
+    progress = replace(saved, commit=0, primary=0, ranks=0, failures=0, stopped=False, cut=False)
+    if saved.cut:
+        return replace(progress, stage="training")
+    if saved.stage == "done" and saved.epoch + 1 < epochs:
+        return replace(progress.next_epoch(), epoch_s=0.0)
+    return progress

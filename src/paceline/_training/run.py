@@ -1,0 +1,336 @@
+"""`Run` and `Epoch`: what a training script sees."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from paceline._protocol import messages as m
+from paceline._protocol import spans
+from paceline._protocol.errors import Interrupted, UsageError
+from paceline._protocol.progress import DONE, OVER, START, Metrics, Place, closing, means, opening
+from paceline._training import randomness, signals
+from paceline._training.assembly import assemble
+from paceline._training.data import as_loader
+from paceline._training.evaluation import Evaluator
+from paceline._training.feed import Feed
+from paceline._training.loop import Loop
+from paceline._training.meter import Meter
+from paceline._training.resume import Findings, resume
+from paceline._training.session import Release, Session
+
+
+class Epoch:
+    """One pass over the data. Iterating it yields this worker's part of the batches."""
+
+    __module__ = "paceline"
+
+    def __init__(self, index: int, batches: int, loop: Loop) -> None:
+        self._index = index
+        self._batches = batches
+        self._loop = loop
+        self._iterated = False
+        self._over = False
+
+    @property
+    def index(self) -> int:
+        """Counts from 0."""
+        return self._index
+
+    @property
+    def should_step(self) -> bool:
+        """With `accumulate=N`: whether the present batch is the last of its group."""
+        return self._loop.should_step
+
+    def __len__(self) -> int:
+        """The whole cohort's number of batches."""
+        return self._batches
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._iterated or self._over:
+            raise UsageError(
+                f"epoch {self._index} can be iterated only once, and only in its turn; its "
+                "batches are dealt among the workers as they train"
+            )
+        self._iterated = True
+        return self._loop.batches(self._index)
+
+
+class Run:
+    """Trains `model` together with whatever workers the launcher started, or alone.
+
+    Args:
+        model: Moved to `device`. All workers start from one worker's weights.
+        optimizer: One or a list. Its state stays with each worker.
+        data: A `DataLoader`, or a map-style data set with `batch_size`, which is then shuffled.
+        epochs: Passes over the data by the whole cohort.
+        scheduler: One or a list, sized as for one device. `Run` steps it, and the script must not.
+        scheduler_interval: Step it by optimizer steps (the default) or by epochs.
+        scheduler_metric: The metric that `ReduceLROnPlateau` watches.
+        accumulate: Batches for each optimizer step; see `Epoch.should_step`.
+        seed: Fixes the order of the data. By default it follows torch's seed.
+        state: Dicts, and objects with a `state_dict`, that travel with checkpoints and to joiners.
+        dir: The run folder. By default it is `runs/<script>-<time>`.
+        resume: Go on from the folder's newest checkpoint.
+        **settings: Any setting that `paceline run --help` lists. A flag wins over a keyword.
+    """
+
+    __module__ = "paceline"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        data: Any,
+        *,
+        epochs: int,
+        batch_size: int | None = None,
+        scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+        scheduler_interval: Literal["step", "epoch"] | None = None,
+        scheduler_metric: str | None = None,
+        accumulate: int = 1,
+        seed: int | None = None,
+        state: Mapping[str, Any] | None = None,
+        dir: str | os.PathLike[str] | None = None,
+        resume: bool | None = None,
+        **settings: Any,
+    ) -> None:
+        self._seat, self._job, self._replica, self._loader = assemble(
+            model,
+            optimizer,
+            data,
+            epochs=epochs,
+            batch_size=batch_size,
+            scheduler=scheduler,
+            scheduler_interval=scheduler_interval,
+            scheduler_metric=scheduler_metric,
+            accumulate=accumulate,
+            seed=seed,
+            state=state,
+            dir_=dir,
+            resume=resume,
+            settings=settings,
+        )
+        self._phase: Literal["new", "open", "closed"] = "new"
+        self._cleanup = contextlib.ExitStack()
+        self._epoch: Epoch | None = None
+        self._epochs_asked = False
+        self._place: Place = START  # Where the script is, while it is outside the batch loop.
+        self._logged = Meter()  # Outside the batch loop.
+        self._measured: Metrics = {}  # After the latest epoch, and not yet known to the cohort.
+
+    @property
+    def rank(self) -> int:
+        """This worker's id: stable, and from 0 in launch order."""
+        return self._seat.rank
+
+    @property
+    def device(self) -> torch.device:
+        return self._seat.device
+
+    @property
+    def world_size(self) -> int:
+        """The number of workers, as of the last round."""
+        return self._cohort("world_size").size
+
+    @property
+    def is_primary(self) -> bool:
+        """True on one live worker, the fastest. That may change from one epoch to the next."""
+        return self._cohort("is_primary").primary == self.rank
+
+    @property
+    def step(self) -> int:
+        """The cohort's optimizer steps so far. Within a window it is an estimate."""
+        return self._replica.progress.step if self._phase == "new" else self._loop.step
+
+    @property
+    def progress(self) -> float:
+        """The part of the run that is done, from 0 to 1."""
+        progress, size = self._replica.progress, self._job.recipe.data.size
+        within = 1.0
+        if progress.cut or progress.stage in ("opening", "training"):
+            ahead = 0 if self._phase == "new" else self._loop.samples_ahead
+            within = min(1.0, (spans.size(progress.trained) + ahead) / size)
+        return (progress.epoch + within) / self._job.epochs
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """The cohort's metrics for each epoch so far."""
+        history = [dict(metrics) for metrics in self._replica.history]
+        if self._measured and history:
+            history[-1] |= self._measured
+        return history
+
+    def __enter__(self) -> Self:
+        if self._phase != "new":
+            raise UsageError("a Run can be entered only once; make a new one")
+        with self._cleanup as cleanup:
+            self._open(cleanup)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None:
+            self._cleanup.__exit__(kind, error, traceback)
+            return
+        with self._cleanup:
+            self._session.stop |= self._place != DONE
+            self._meet(OVER)
+
+    def epochs(self) -> Iterator[Epoch]:
+        """The epochs that are still to do. Leaving this loop ends the run for all workers."""
+        self._require_open("epochs")
+        if self._epochs_asked:
+            raise UsageError("run.epochs() can be called only once")
+        self._epochs_asked = True
+        return self._epochs()
+
+    def log(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
+        """Record numbers or one-element tensors, to be averaged over the epoch's samples."""
+        self._require_open("log")
+        if mapping is not None:
+            if not isinstance(mapping, Mapping):
+                raise UsageError("run.log takes names and values, as in run.log(loss=loss)")
+            values = {**mapping, **values}
+        if self._loop.running:
+            self._loop.meter.add(values, self._loop.batch_samples)
+            return
+        self._catch_up_with_script()
+        self._session.inbox.touch()
+        if self._follows_an_epoch():
+            self._logged.add(values, 1)
+            self._measured |= means(self._logged.take())
+        else:
+            self._loop.meter.add(values, 1)
+
+    def evaluate(
+        self, fn: Callable[[Any, Any], Mapping[str, Any]], loader: Any
+    ) -> dict[str, float]:
+        """The mean of `fn(model, batch)` over all samples, with the batches dealt by speed.
+
+        `fn` runs in eval mode without gradients, and returns each metric's mean for its batch.
+        Every worker that calls this gets the same result. After an epoch, the result joins that
+        epoch's history, where a name that `log` already uses gets the prefix `val_`.
+        """
+        self._require_open("evaluate")
+        if self._loop.running or self._evaluator.running:
+            raise UsageError(
+                "run.evaluate belongs between epochs, where all workers hold the same model; "
+                "move it out of the batch loop"
+            )
+        if not callable(fn):
+            raise UsageError("run.evaluate takes a function and then the data: (score, loader)")
+        self._catch_up_with_script()
+        is_loader = isinstance(loader, torch.utils.data.DataLoader)
+        batch_size = None if is_loader else self._job.recipe.data.batch_size
+        loader = as_loader(loader, batch_size, "the validation data")
+        result = self._evaluator.evaluate(fn, loader, self._place)
+        if self._follows_an_epoch():
+            taken = self._replica.progress.sums
+            self._measured |= {f"val_{k}" if k in taken else k: v for k, v in result.items()}
+        return dict(result)
+
+    def checkpoint(self) -> None:
+        """Ask for a checkpoint at the next commit, which comes after the present step."""
+        self._require_open("checkpoint")
+        self._session.save = True
+
+    def stop(self) -> None:
+        """End the run for all workers at the next commit, which comes after the present step."""
+        self._require_open("stop")
+        self._session.stop = True
+
+    def _open(self, cleanup: contextlib.ExitStack) -> None:
+        seat, job, replica = self._seat, self._job, self._replica
+        worker = seat.take()
+        found = resume(replica, job) if job.resume and not seat.joiner else Findings()
+        feed = Feed(self._loader, job.recipe.data.batch_size, seat.device)
+        standing = m.Standing(
+            progress=None if seat.joiner else replica.progress,
+            history=replica.history,
+            arrival=m.Arrival(awaits=START),
+        )
+        lookahead = -(-feed.prefetch // job.recipe.accumulate)
+        hello = m.Hello(worker, job, standing, lookahead, found.notes, found.damage)
+        self._session = session = Session(replica, job, seat.rank, seat.connector(hello))
+        self._loop = Loop(job, replica, session, feed, seat.rank)
+        self._evaluator = Evaluator(replica, session, seat.rank)
+        self._phase = "open"
+        cleanup.enter_context(signals.notices(self._on_signal))
+        cleanup.push(self._close)
+        session.open()
+        # The first worker keeps its streams, so that alone it draws what a plain loop would.
+        if seat.rank or seat.joiner:
+            progress = replica.progress
+            randomness.reseed(randomness.derive_seed(progress.seed, seat.rank, progress.round))
+
+    def _close(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """The one way out, however the run ends."""
+        session = self._session
+        self._phase = "closed"
+        at_once = isinstance(error, KeyboardInterrupt | Interrupted) and not session.dismissal
+        try:
+            if error is not None and not at_once:
+                session.crash(error)
+        finally:
+            session.close(patient=not at_once)
+            self._loop.close()
+            self._evaluator.close()
+        if error is not None:
+            self._seat.sign_off(session.folder)
+
+    def _on_signal(self, signum: int) -> None:
+        self._session.inbox.put(m.Leave(signum))
+        self._seat.on_first_signal()
+
+    def _epochs(self) -> Iterator[Epoch]:
+        index = -1
+        while True:
+            self._require_open("epochs")
+            release = self._meet(opening(index + 1))
+            assert isinstance(release, m.Proceed)
+            if release.epoch is None:
+                self._place = DONE
+                return
+            index, self._place = release.epoch, opening(release.epoch)
+            self._epoch = Epoch(index, self._job.recipe.data.batches, self._loop)
+            yield self._epoch
+
+    def _meet(self, awaits: Place) -> Release:
+        self._catch_up_with_script()
+        if epoch := self._epoch:
+            epoch._over = True
+            if self._loop.latest_epoch != epoch.index:
+                self._session.left_epoch = epoch.index
+        measured, self._measured = self._measured, {}
+        return self._session.meet(awaits, measured)
+
+    def _catch_up_with_script(self) -> None:
+        """The script is outside the batch loop, which it may have left early."""
+        self._loop.leave()
+        if self._epoch and self._place != DONE and self._loop.latest_epoch == self._epoch.index:
+            self._place = closing(self._epoch.index)
+
+    def _follows_an_epoch(self) -> bool:
+        progress = self._replica.progress
+        return progress.stage == "closing" and progress.epoch >= 0 and self._place == progress.place
+
+    def _cohort(self, name: str) -> m.Cohort:
+        if self._phase == "new":
+            raise UsageError(f"run.{name} is known only inside `with paceline.Run(...) as run:`")
+        return self._session.cohort
+
+    def _require_open(self, name: str) -> None:
+        if self._phase != "open":
+            raise UsageError(f"run.{name} works only inside `with paceline.Run(...) as run:`")

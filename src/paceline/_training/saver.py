@@ -1,0 +1,89 @@
+"""Takes checkpoints, and writes them off the training thread."""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from paceline._folder import checkpoint_path
+from paceline._protocol.job import Job
+from paceline._protocol.messages import Save, Saved, SaveReason
+from paceline._training import checkpoint, randomness
+from paceline._training.replica import Replica
+
+
+class Saver:
+    """One write runs at a time. A checkpoint that still waits for its turn gives way to a newer
+    one, so a slow disk costs neither training time nor more than two copies in memory."""
+
+    def __init__(self, replica: Replica, job: Job, answer: Callable[[Saved], None]) -> None:
+        self.folder: Path | None = None
+        self._replica = replica
+        self._job = job
+        self._answer = answer
+        self._lock = threading.Lock()
+        self._next: tuple[Save, checkpoint.Snapshot] | None = None
+        self._writer: threading.Thread | None = None
+
+    def save(self, save: Save) -> None:
+        """Copy the committed state now, and write it soon."""
+        try:
+            snapshot = self._snapshot(save.reason)
+        except Exception as error:
+            self._answer(self._outcome(save, self._replica.progress.round, error))
+            return
+        with self._lock:
+            self._next = save, snapshot
+            if self._writer is None:
+                self._writer = threading.Thread(
+                    target=self._write_all, name="paceline-saver", daemon=True
+                )
+                self._writer.start()
+
+    def save_now(self, reason: SaveReason) -> Saved:
+        save = Save(0, reason)
+        try:
+            return self._write(save, self._snapshot(reason))
+        except Exception as error:
+            return self._outcome(save, self._replica.progress.round, error)
+
+    def wait(self, timeout_s: float) -> None:
+        if writer := self._writer:
+            writer.join(timeout_s)
+
+    def _snapshot(self, reason: SaveReason) -> checkpoint.Snapshot:
+        replica = self._replica
+        with replica.held_still():
+            parts = replica.export() | {"random": randomness.export(replica.weights.device)}
+            values = parts["weights"]["values"]
+            model = {
+                key: values[source] if isinstance(source, str) else source
+                for key, source in replica.weights.state_dict_keys().items()
+            }
+            recipe = self._job.recipe
+            return checkpoint.snapshot(
+                reason, recipe, replica.progress, replica.history, parts, model
+            )
+
+    def _write_all(self) -> None:
+        while True:
+            with self._lock:
+                turn, self._next = self._next, None
+                if turn is None:
+                    self._writer = None
+                    return
+            self._answer(self._write(*turn))
+
+    def _write(self, save: Save, snapshot: checkpoint.Snapshot) -> Saved:
+        assert self.folder is not None
+        round_ = snapshot.manifest.progress.round
+        try:
+            checkpoint.write(snapshot, self.folder, self._job.settings.keep_checkpoints)
+        except Exception as error:
+            return self._outcome(save, round_, error)
+        return self._outcome(save, round_, None)
+
+    def _outcome(self, save: Save, round_: int, error: Exception | None) -> Saved:
+        assert self.folder is not None
+        path = checkpoint_path(self.folder, round_, save.reason)
+        why = None if error is None else getattr(error, "strerror", "") or str(error) or repr(error)
+        return Saved(save.request, round_, save.reason, str(path), why)

@@ -1,0 +1,158 @@
+"""Steps the script's schedulers by the cohort's progress, forwards and back."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from paceline._protocol.errors import UsageError
+from paceline._protocol.progress import Metrics
+from paceline._training import trees
+from paceline._training.optimizers import Optimizers, Options
+
+_STEPS_BETWEEN_MARKS = 32
+
+
+@dataclass(frozen=True)
+class _Mark:
+    step: int
+    epoch: int
+    states: list[dict[str, Any]]
+    options: Options
+
+
+class Schedule:
+    """Within a window the cohort's step is an estimate, which may overshoot. Many schedulers
+    compute each rate from the last, so going back means loading a mark and stepping on from it."""
+
+    def __init__(
+        self,
+        schedulers: Sequence[LRScheduler],
+        optimizers: Optimizers,
+        *,
+        by_epoch: bool,
+        metric: str | None,
+    ) -> None:
+        self._all = schedulers
+        self._optimizers = optimizers
+        self._metric = metric
+        self._by_epoch = [s for s in schedulers if by_epoch or isinstance(s, ReduceLROnPlateau)]
+        self._by_step = [s for s in schedulers if s not in self._by_epoch]
+        self._counted = [leaf for each in schedulers for leaf in _with_a_count(each)]
+        self._step = self._epoch = 0
+        self._counts = self._read_counts()
+        self._marks = [self._mark()]  # The first is the committed one.
+
+    def estimate(self, step: int) -> None:
+        """Go forward to where the cohort probably is."""
+        if not self._all:
+            return
+        self.check_untouched()
+        if self._by_step:
+            self._step_to(step)
+            if step >= self._marks[-1].step + _STEPS_BETWEEN_MARKS:
+                # An estimate is seldom far out, so only the latest few marks are of use.
+                self._marks[1:] = [*self._marks[1:][-15:], self._mark()]
+
+    def commit(self, step: int, epochs_behind: int, history: Sequence[Metrics]) -> None:
+        if step < self._step:
+            self._go_back([mark for mark in self._marks if mark.step <= step][-1])
+        self._step_to(step)
+        while self._epoch < epochs_behind:
+            for scheduler in self._by_epoch:
+                self._advance_epoch(scheduler, history[: self._epoch + 1])
+            self._epoch += 1
+        self._counts = self._read_counts()
+        self._marks = [self._mark()]
+
+    def edited(self) -> bool:
+        """Whether the script has changed a learning rate or the like since the last commit."""
+        return trees.digest(self._optimizers.options()) != trees.digest(self._marks[0].options)
+
+    def restore(self) -> None:
+        self._go_back(self._marks[0])
+        del self._marks[1:]
+
+    def check_untouched(self) -> None:
+        if self._read_counts() != self._counts:
+            raise UsageError(
+                "the script stepped the scheduler, but Run steps it by the progress of all "
+                "workers; remove scheduler.step()"
+            )
+
+    def export(self) -> dict[str, Any]:
+        mark = self._marks[0]
+        return {
+            "step": mark.step,
+            "epoch": mark.epoch,
+            "states": _without_code(mark.states),
+            "options": mark.options,
+        }
+
+    def load(self, exported: dict[str, Any]) -> None:
+        self._marks = [_Mark(**exported)]
+        self._go_back(self._marks[0])
+
+    def _mark(self) -> _Mark:
+        states = [copy.deepcopy(scheduler.state_dict()) for scheduler in self._all]
+        return _Mark(self._step, self._epoch, states, self._optimizers.options())
+
+    def _go_back(self, mark: _Mark) -> None:
+        for scheduler, state in zip(self._all, mark.states, strict=True):
+            scheduler.load_state_dict(copy.deepcopy(state))
+        self._optimizers.set_options(mark.options)
+        self._step, self._epoch = mark.step, mark.epoch
+        self._counts = self._read_counts()
+
+    def _step_to(self, step: int) -> None:
+        if self._by_step:
+            for at in range(self._step, step):
+                for scheduler in self._by_step:
+                    _advance(scheduler, first=at == 0)
+            self._counts = self._read_counts()
+            self._step = max(self._step, step)
+
+    def _advance_epoch(self, scheduler: LRScheduler, history: Sequence[Metrics]) -> None:
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            _advance(scheduler, first=self._epoch == 0)
+        elif self._metric in history[-1]:
+            scheduler.step(history[-1][self._metric])
+        elif not any(self._metric in metrics for metrics in history):
+            raise UsageError(
+                f"scheduler_metric is {self._metric!r}, but the epoch's metrics are "
+                f"{sorted(history[-1])}; log it, or return it from run.evaluate"
+            )
+
+    def _read_counts(self) -> list[int]:
+        return [scheduler.last_epoch for scheduler in self._counted]
+
+
+def _advance(scheduler: LRScheduler, *, first: bool) -> None:
+    end = getattr(scheduler, "total_steps", None)
+    if isinstance(end, int) and scheduler.last_epoch >= end:
+        return
+    if not first:
+        scheduler.step()
+        return
+    # Other workers may have made the cohort's first step, which torch would take for a mistake.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=r".*`lr_scheduler\.step\(\)`|Seems like `opt")
+        scheduler.step()
+
+
+def _with_a_count(scheduler: LRScheduler) -> Iterator[LRScheduler]:
+    if hasattr(scheduler, "last_epoch"):
+        yield scheduler
+    else:
+        for part in getattr(scheduler, "_schedulers", ()):
+            yield from _with_a_count(part)
+
+
+def _without_code(value: Any) -> Any:
+    """Functions stay behind. Whoever loads the state has made the same ones."""
+    if type(value) is dict:
+        return {key: _without_code(item) for key, item in value.items() if not callable(item)}
+    return [_without_code(item) for item in value] if type(value) is list else value

@@ -1,0 +1,114 @@
+"""Where this process sits: under a launcher, or alone."""
+
+import functools
+import os
+import shlex
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import torch
+from torch import nn
+
+from paceline._exchange.groups import nccl_identity
+from paceline._folder import checkpoints_in, newest_run
+from paceline._monitor.terminal import Terminal
+from paceline._protocol.errors import UsageError
+from paceline._protocol.messages import Hello, Worker
+from paceline._protocol.ticket import TICKET_VARIABLE, Ticket
+from paceline._transport.link import Link, Listener, LocalLink, SocketLink
+
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+
+@functools.cache
+def _ticket() -> Ticket | None:
+    """Taken out of the environment, so that the script's own children do not get the secret."""
+    text = os.environ.pop(TICKET_VARIABLE, None)
+    return msgspec.json.decode(text, type=Ticket) if text else None
+
+
+class Seat:
+    _taken = False
+
+    def __init__(self, model: nn.Module) -> None:
+        self._ticket = ticket = _ticket()
+        self._script = Path(sys.argv[0]).name.lstrip("-") if sys.argv else ""
+        if self._script in ("", "c"):
+            self._script = "python"
+        self._terminal = Terminal()
+        self.rank = ticket.rank if ticket else 0
+        self.flags = ticket.door.flags if ticket else {}
+        self.joiner = ticket is not None and ticket.joiner
+        self.alone = ticket is None
+        self.device = _check(torch.device(ticket.device)) if ticket else _best_device(model)
+
+    def folder(
+        self, dir_: str | os.PathLike[str] | None, resume: bool | None
+    ) -> tuple[str | None, bool]:
+        """The run folder, if any is named, and whether to resume. A flag wins over a keyword, and
+        that over the environment."""
+        ticket = self._ticket
+        if not isinstance(dir_, str | os.PathLike | None) or not isinstance(resume, bool | None):
+            raise UsageError(
+                f"dir must be a path and resume True or False: got {dir_!r}, {resume!r}"
+            )
+        asked = (ticket and ticket.dir) or dir_ or os.environ.get("PACELINE_DIR")
+        resume = bool(ticket and ticket.resume) or (_env_resume() if resume is None else resume)
+        if not asked and resume:
+            asked = newest_run(Path(ticket.home) if ticket else Path.cwd(), self._script)
+        return str(Path(asked).expanduser().resolve()) if asked else None, resume
+
+    def take(self) -> Worker:
+        if self._ticket and Seat._taken:
+            raise UsageError(
+                "under `paceline run` a script has one Run, and this is a second; launch it once "
+                "for each, or run it with python alone"
+            )
+        Seat._taken = True
+        gpu = nccl_identity(self.device)
+        label = self._ticket.label if self._ticket else str(self.device)
+        return Worker(self.rank, socket.gethostname(), os.getpid(), label, gpu)
+
+    def connector(self, hello: Hello) -> Callable[[Listener], Link]:
+        ticket = self._ticket
+        if ticket:
+            return lambda listener: SocketLink(hello, listener, ticket.door)
+        return lambda listener: LocalLink(hello, listener, self._script, self._terminal.show)
+
+    def on_first_signal(self) -> None:
+        if self.alone:
+            os.write(2, b"\npaceline: committing and saving; press Ctrl-C again to stop at once\n")
+
+    def sign_off(self, folder: Path | None) -> None:
+        """Say how to go on after a run that did not complete. A launcher does that itself."""
+        if self.alone and folder and checkpoints_in(folder):
+            command = shlex.join([Path(sys.executable).name, *sys.orig_argv[1:]])
+            settings = f"PACELINE_DIR={shlex.quote(str(folder))} PACELINE_RESUME=1"
+            self._terminal.warn(f"to resume: {settings} {command}")
+
+
+def _env_resume() -> bool:
+    text = os.environ.get("PACELINE_RESUME", "")
+    if text.strip().lower() not in _YES + _NO:
+        raise UsageError(f"PACELINE_RESUME is {text!r}, but must be 1 or 0")
+    return text.strip().lower() in _YES
+
+
+def _best_device(model: nn.Module) -> torch.device:
+    if on_gpu := next((p.device for p in model.parameters() if p.is_cuda), None):
+        return on_gpu
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _check(device: torch.device) -> torch.device:
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise UsageError(
+            f"this worker was given a GPU, but torch {torch.__version__} cannot use CUDA here; "
+            "install a CUDA build of torch, or pass --devices cpu"
+        )
+    return device

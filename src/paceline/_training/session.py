@@ -1,0 +1,261 @@
+"""The worker's side of the protocol: arrive, obey, go on."""
+
+import functools
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from paceline._exchange.distributed import DistributedExchange
+from paceline._exchange.interface import Abandoned, Exchange, ExchangeError
+from paceline._protocol import messages as m
+from paceline._protocol.errors import FAILED_STATUS, RunFailed, UsageError, error_for
+from paceline._protocol.job import Job
+from paceline._protocol.progress import Metrics, Place
+from paceline._training import transfer
+from paceline._training.inbox import Inbox, Item, Orphaned
+from paceline._training.replica import Replica
+from paceline._training.saver import Saver
+from paceline._transport.link import Link, Listener
+
+Release = m.Window | m.Proceed | m.Finish | m.Chunk | m.Evaluated
+
+
+class Session:
+    """All methods but the three `on_...` belong to the training thread."""
+
+    def __init__(
+        self, replica: Replica, job: Job, rank: int, connect: Callable[[Listener], Link]
+    ) -> None:
+        self.inbox = Inbox(job.settings.stall_timeout)
+        self.cohort = m.Cohort(size=1, primary=rank)
+        self.stop = False
+        self.save = False
+        self.left_epoch: int | None = None
+        self.dismissal: m.Dismiss | None = None
+        self.error: BaseException | None = None  # Once set, every further call raises it.
+        self._replica = replica
+        self._rank = rank
+        self._timeout_s = job.settings.stall_timeout
+        self._link = connect(self)
+        self._saver = Saver(replica, job, self._link.send)
+        self._exchange: Exchange = DistributedExchange(
+            replica.weights.device,
+            job.settings.exchange_timeout,
+            local_host=lambda: self._link.local_host,
+            publish=self._link.send,
+            superseded=self.inbox.has_command,
+        )
+        self._staged: Callable[[], None] | None = None
+        self._has_window = False  # The module holds uncommitted training,
+        self._has_edits = False  # or uncommitted edits.
+        self._audit = False
+        self._drift: float | None = None
+
+    @property
+    def folder(self) -> Path | None:
+        return self._saver.folder
+
+    def open(self) -> None:
+        self._link.open()
+        self._obey()
+
+    def meet(self, awaits: Place, metrics: Metrics | None = None) -> Release:
+        """Come from outside the batch loop, and wait until the cohort reaches `awaits`."""
+        self._raise_any_error()
+        replica = self._replica
+        replica.schedule.check_untouched()
+        self._has_edits = replica.edited()
+        if self._has_edits:
+            replica.optimizers.check_ownership()
+        interlude = m.Interlude(
+            edited=self._has_edits, state_digest=replica.state_digest(), metrics=metrics or {}
+        )
+        return self._arrive(awaits, interlude=interlude)
+
+    def report(self, awaits: Place, work: Callable[..., m.Work]) -> Release:
+        """Hand in a window. `work` lacks the fields that come from the weights."""
+        self._raise_any_error()
+        self._replica.schedule.check_untouched()
+        changed, non_finite = self._replica.weights.inspect()
+        self._has_window = True
+        if non_finite:
+            self._drop_changes()
+        drift, self._drift = self._drift, None
+        return self._arrive(awaits, work=work(changed=changed, non_finite=non_finite, drift=drift))
+
+    def ask(self, ask: m.Ask) -> Release:
+        self._raise_any_error()
+        return self._request(ask)
+
+    def crash(self, error: BaseException) -> None:
+        """Say why this worker ends, and stay for a checkpoint if no other can write one."""
+        if self.dismissal:
+            return
+        usage = isinstance(error, UsageError)
+        headline = str(error).strip().partition("\n")[0][:500]
+        raised = f"raised {type(error).__name__}{': ' * bool(headline)}{headline}"
+        self._link.send(m.Crash(headline if usage else raised, usage=usage))
+        while not isinstance(item := self._take(), m.Dismiss | m.Finish | Orphaned):
+            if isinstance(item, m.Save):
+                self._saver.save(item)
+        if isinstance(item, m.Dismiss):
+            self.dismissal = item
+
+    def close(self, *, patient: bool) -> None:
+        if patient:
+            self._saver.wait(self._timeout_s)
+        self._link.close()
+        self._exchange.close()
+
+    def on_message(self, message: m.ToWorker) -> None:
+        match message:
+            case m.Heartbeat():
+                pass
+            case m.Welcome(folder):
+                self._saver.folder = Path(folder)
+            case m.Publish():
+                self._exchange.on_publish(message)
+            case m.Save(at_once=True):
+                threading.Thread(target=self._saver.save, args=(message,), daemon=True).start()
+            case _:
+                self.inbox.put(message)
+
+    def on_heartbeat(self) -> None:
+        if crash := self.inbox.newly_stuck():
+            self._link.send(crash)
+
+    def on_orphaned(self, reason: str) -> None:
+        self.inbox.put(Orphaned(reason))
+
+    def _raise_any_error(self) -> None:
+        if self.error:
+            raise self.error
+
+    def _arrive(
+        self, awaits: Place, *, work: m.Work | None = None, interlude: m.Interlude | None = None
+    ) -> Release:
+        arrival = m.Arrival(
+            awaits=awaits,
+            work=work,
+            interlude=interlude,
+            model_digest=self._replica.weights.digest() if self._audit else None,
+            left_epoch=self.left_epoch,
+            stop=self.stop,
+            save=self.save,
+        )
+        self._audit = self.save = False
+        return self._request(arrival)
+
+    def _request(self, message: m.Arrival | m.Ask) -> Release:
+        for leave in self.inbox.take_signals():
+            self._link.send(leave)
+        self._link.send(message)
+        return self._obey()
+
+    def _take(self) -> Item:
+        return self.inbox.take(while_idle=lambda: self._link.send(m.Heartbeat()))
+
+    def _obey(self) -> Release:
+        try:
+            while (release := self._handle(self._take())) is None:
+                pass
+        except BaseException as error:
+            self.error = error
+            raise
+        return release
+
+    def _handle(self, item: Item) -> Release | None:
+        match item:
+            case m.Reduce() | m.Transfer():
+                self._stage(item)
+            case m.Commit():
+                self._commit(item)
+            case m.Save():
+                self._saver.save(item)
+            case m.Leave():
+                self._link.send(item)
+            case m.Window() | m.Proceed() | m.Finish():
+                self.cohort, self._staged = item.cohort, None
+                if isinstance(item, m.Window):
+                    self._drop_changes()
+                return item
+            case m.Chunk() | m.Evaluated():
+                return item
+            case m.Dismiss():
+                self.dismissal = item
+                raise error_for(item.status, item.reason)
+            case Orphaned(reason):
+                self.dismissal = m.Dismiss(FAILED_STATUS, reason, alone=True)
+                raise RunFailed(reason + self._save_without_coordinator())
+        return None
+
+    def _stage(self, command: m.Reduce | m.Transfer) -> None:
+        self._staged = None
+        try:
+            if self.inbox.has_command():
+                raise Abandoned
+            self._exchange.enter(command.group)
+            if isinstance(command, m.Reduce):
+                self._staged = self._reduce(command)
+            else:
+                self._staged = self._transfer(command)
+        except (Abandoned, ExchangeError) as error:
+            self._replica.weights.drop_scratch()
+            if isinstance(error, ExchangeError):
+                self._link.send(m.Broken(command.exchange, str(error)))
+        else:
+            self._link.send(m.Done(command.exchange))
+
+    def _reduce(self, command: m.Reduce) -> Callable[[], None]:
+        weights = self._replica.weights
+        if not command.weight:
+            self._drop_changes()
+        for buffer in weights.contribution(command.weight, command.changed, self._rank):
+            self._exchange.all_reduce(buffer)
+
+        def apply() -> None:
+            drift = weights.apply(command.momentum)
+            self._drift = drift if command.weight else None
+
+        return apply
+
+    def _transfer(self, command: m.Transfer) -> Callable[[], None] | None:
+        replica, parts = self._replica, {"model": command.model, "state": command.state}
+        if command.group.index == command.source:
+            transfer.send(self._exchange, command.source, replica.export(**parts))
+            return None
+        received = transfer.receive(self._exchange, command.source, replica.weights.device)
+        if command.model:
+            replica.weights.check_fits(received["weights"])
+        return functools.partial(replica.load, received, **parts)
+
+    def _commit(self, commit: m.Commit) -> None:
+        weights = self._replica.weights
+        if commit.action == "restore":
+            self._drop_changes()
+        with self._replica.committing(commit):
+            if commit.action == "apply":
+                assert self._staged is not None
+                self._staged()
+            elif self._has_edits:
+                weights.take_edits()
+            elif self._has_window:
+                weights.take_window()
+        self._staged = None
+        self._has_window = self._has_edits = False
+        self._audit = commit.audit
+
+    def _drop_changes(self) -> None:
+        if self._has_window:
+            self._replica.drop_window()
+        if self._has_edits:
+            self._replica.drop_edits()
+        self._has_window = self._has_edits = False
+
+    def _save_without_coordinator(self) -> str:
+        if self._replica.progress.commit == 0 or self._replica.progress.epoch < 0:
+            return ""
+        saved = self._saver.save_now("failure")
+        if saved.error:
+            return f", and could not write {saved.path}: {saved.error}"
+        return f", and saved {saved.path}"

@@ -1,0 +1,111 @@
+"""Nested Python values as JSON plus a list of tensors: what checkpoints and transfers carry.
+
+Only data is ever rebuilt, so reading a tree runs nobody's code. In the JSON, a list is a list,
+and every object has one key, which names a type.
+"""
+
+import base64
+import json
+import math
+import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline._protocol.errors import UsageError
+
+
+def flatten(value: object, where: str = "") -> tuple[Any, list[Tensor]]:
+    """Raises `UsageError` for a value that is not plain data. The tensors are not copied."""
+    tensors: list[Tensor] = []
+    return _encode(value, tensors, where), tensors
+
+
+def rebuild(node: Any, tensors: Sequence[Tensor], device: torch.device) -> Any:
+    """Tensors that were on a GPU go to `device`."""
+    if isinstance(node, list):
+        return [rebuild(item, tensors, device) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((kind, body),) = node.items()
+    match kind:
+        case "tensor":
+            return tensors[body]
+        case "device_tensor":
+            return tensors[body].to(device)
+        case "float":
+            return float(body)
+        case "bytes":
+            return base64.b64decode(body)
+        case "path":
+            return Path(body)
+        case "array" | "scalar":
+            dtype, shape, index = body
+            array = tensors[index].numpy().view(np.dtype(dtype)).reshape(shape)
+            return array if kind == "array" else array[()]
+        case "tuple":
+            return tuple(rebuild(body, tensors, device))
+        case "set":
+            return set(rebuild(body, tensors, device))
+        case "dict":
+            return dict(rebuild(body, tensors, device))
+        case "counter":
+            return Counter(dict(rebuild(body, tensors, device)))
+    raise ValueError(f"unknown kind of value {kind!r}")
+
+
+def digest(value: object, where: str = "") -> int:
+    node, tensors = flatten(value, where)
+    crc = zlib.crc32(json.dumps(node).replace('"device_tensor"', '"tensor"').encode())
+    for tensor in tensors:
+        crc = checksum(tensor, crc)
+    return crc
+
+
+def checksum(tensor: Tensor, crc: int = 0) -> int:
+    return zlib.crc32(as_bytes(tensor).cpu().numpy().data, crc)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The tensor's bytes in row-major order. It is a view if the tensor is contiguous."""
+    flat = tensor.detach().contiguous().view(-1)
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def _encode(value: object, tensors: list[Tensor], where: str) -> Any:
+    match value:
+        case np.ndarray() | np.generic() if value.dtype.kind in "biufc":
+            tensors.append(torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy()))
+            kind = "array" if isinstance(value, np.ndarray) else "scalar"
+            return {kind: [value.dtype.str, list(value.shape), len(tensors) - 1]}
+        case float() if not math.isfinite(value):
+            return {"float": str(value)}
+        case None | bool() | int() | float() | str():
+            return value
+        case Tensor() if value.layout == torch.strided:
+            tensors.append(value.detach())
+            return {"tensor" if value.is_cpu else "device_tensor": len(tensors) - 1}
+        case bytes():
+            return {"bytes": base64.b64encode(value).decode()}
+        case PurePath():
+            return {"path": str(value)}
+        case list() | tuple():
+            items = [_encode(item, tensors, f"{where}[{at}]") for at, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        case set():
+            return {"set": [_encode(item, tensors, where) for item in sorted(value, key=repr)]}
+        case Mapping():
+            pairs = [
+                [_encode(key, tensors, where), _encode(item, tensors, f"{where}[{key!r}]")]
+                for key, item in value.items()
+            ]
+            return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    raise UsageError(
+        f"{where} is a {type(value).__name__}, which cannot be saved or sent to other workers; "
+        "use numbers, text, dense tensors, arrays, and lists, tuples, sets and dicts of those"
+    )

@@ -1,0 +1,257 @@
+"""A module beside its committed copy."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline._protocol.errors import UsageError
+from paceline._protocol.job import list_differences
+from paceline._training.lanes import Lane, Passive
+from paceline._training.slots import (
+    MERGE_DTYPES,
+    Slot,
+    bare_name,
+    describe,
+    is_finite,
+    real,
+    slots_of,
+)
+from paceline._training.trees import checksum
+
+
+class Weights:
+    """The committed copy changes only in `apply`, `take_window`, `take_edits` and `load`. Until
+    then the module's own values are untouched too, so a failed exchange can be done again."""
+
+    def __init__(self, model: nn.Module, device: torch.device, *, momentum: bool) -> None:
+        self._model = model
+        self.device = device
+        self._momentum = momentum
+        self._riders: list[tuple[Passive, Tensor]] = []
+        self._changed: tuple[int, ...] = ()
+        self.take_edits()
+
+    @property
+    def signature(self) -> tuple[str, ...]:
+        return tuple(map(str, self._slots))
+
+    # Between epochs
+
+    def edited(self) -> bool:
+        slots = slots_of(self._model)
+        return (
+            not self._has_layout(slots)
+            or _requiring_grad(slots) != self._requires_grad
+            or any(lane.differs() for lane in self._lanes.values())
+            or any(passive.differs() for passive in self._passives)
+        )
+
+    def take_edits(self) -> None:
+        """Commit the module as it is now, whatever has become of its structure."""
+        self._lay_out(slots_of(self._model), trained=None)
+
+    def restore(self) -> None:
+        slots = slots_of(self._model)
+        if not self._has_layout(slots):
+            self._refuse_other_structure(tuple(map(str, slots)), self.signature)
+            self._rebind(slots)
+        for lane in self._lanes.values():
+            lane.restore()
+        for passive in self._passives:
+            passive.restore()
+        _set_requires_grad(self._slots, self._requires_grad)
+
+    # A round
+
+    def inspect(self) -> tuple[tuple[int, ...], str | None]:
+        """Which passive tensors have changed, and the name of a tensor that is not finite."""
+        self._changed = tuple(at for at, passive in enumerate(self._passives) if passive.differs())
+        broken = [lane.non_finite() for lane in self._lanes.values()]
+        changed = (self._passives[at] for at in self._changed)
+        broken += [passive.slot for passive in changed if passive.turned_non_finite()]
+        return self._changed, next((slot.name for slot in broken if slot), None)
+
+    def take_window(self) -> None:
+        """Commit what `inspect` found. With one worker there is nothing to round or to merge."""
+        for lane in self._lanes.values():
+            lane.take()
+        for at in self._changed:
+            self._passives[at].take()
+
+    def contribution(self, weight: float, changed: Mapping[int, int], rank: int) -> list[Tensor]:
+        """The buffers to sum with the other workers'. `changed` is as `Reduce` has it."""
+        buffers, self._riders = [], []
+        for dtype, lane in self._lanes.items():
+            riding = [at for at in sorted(changed) if self._passives[at].merge_dtype == dtype]
+            sizes = [self._passives[at].size for at in riding]
+            buffer = lane.contribution(sum(sizes))
+            seats = dict(zip(riding, buffer[lane.size :].split(sizes), strict=True))
+            self._riders += [(self._passives[at], seat) for at, seat in seats.items()]
+            buffers.append(buffer)
+            if not weight:
+                buffer.zero_()  # Zero times NaN would be NaN.
+                continue
+            for at, seat in seats.items():
+                if self._passives[at].averaged:
+                    self._passives[at].write_change(seat)
+                else:
+                    seat.zero_()
+            buffer.mul_(weight)
+            for at, seat in seats.items():
+                if not self._passives[at].averaged and changed[at] == rank:
+                    self._passives[at].write_bytes(seat)
+        return buffers
+
+    def drop_scratch(self) -> None:
+        """Let go of buffers that a failed exchange may still write to."""
+        self._riders = []
+        for lane in self._lanes.values():
+            lane.drop_scratch()
+
+    def apply(self, momentum: float) -> float | None:
+        """Commit the summed contributions. Returns this worker's drift."""
+        for passive, summed in self._riders:
+            passive.apply(summed)
+        squares = [lane.apply(momentum) for lane in self._lanes.values()]
+        distance, length = map(sum, zip(*squares, strict=True))
+        return math.sqrt(distance / length) if length else None
+
+    # Copies
+
+    def digest(self) -> int:
+        crc = sum(passive.checksum for passive in self._passives) % 2**32
+        for lane in self._lanes.values():
+            crc = checksum(lane.committed, crc)
+        return crc
+
+    def module_digest(self) -> int:
+        crc = 0
+        for slot in slots_of(self._model):
+            crc = checksum(slot.values, crc)
+        return crc
+
+    def export(self) -> dict[str, Any]:
+        """The committed model and the outer optimizer. The tensors are views, not copies."""
+        values = {passive.slot.name: passive.committed for passive in self._passives}
+        masters: dict[str, Tensor] = {}
+        velocity: dict[str, Tensor] = {}
+        for lane in self._lanes.values():
+            names = [slot.name for slot in lane.slots]
+            for slot, view in zip(lane.slots, lane.views, strict=True):
+                values[slot.name] = view.to(slot.dtype.to_real())
+                if values[slot.name].dtype != view.dtype:
+                    masters[slot.name] = view
+            if lane.velocity is not None and bool(lane.velocity.any()):
+                velocity |= zip(names, lane.split(lane.velocity), strict=True)
+        return {
+            "values": {slot.name: _as_in(slot, values[slot.name]) for slot in self._slots},
+            "requires_grad": sorted(self._requires_grad),
+            "trained": [slot.name for lane in self._lanes.values() for slot in lane.slots],
+            "masters": masters,
+            "velocity": velocity,
+        }
+
+    def check_fits(self, exported: Mapping[str, Any]) -> None:
+        theirs = {name: describe(t.dtype, t.shape) for name, t in exported["values"].items()}
+        self._refuse_other_structure(
+            tuple(map(str, slots_of(self._model))),
+            tuple(f"{name}: {kind}" for name, kind in theirs.items()),
+        )
+
+    def load(self, exported: Mapping[str, Any]) -> None:
+        self.check_fits(exported)
+        slots = slots_of(self._model)
+        for slot in slots:
+            _overwrite(slot.values, real(exported["values"][slot.name]))
+        _set_requires_grad(slots, set(exported["requires_grad"]))
+        self._lay_out(slots, trained=set(exported["trained"]))
+        for lane in self._lanes.values():
+            _fill(lane, lane.committed, exported["masters"])
+            if lane.velocity is not None:
+                _fill(lane, lane.velocity, exported["velocity"])
+
+    def state_dict_keys(self) -> dict[str, str | Tensor]:
+        """For each key of the bare module's `state_dict`, its slot's name, or else its tensor."""
+        slots = slots_of(self._model)
+        if not self._has_layout(slots):
+            return {slot.name: slot.name for slot in self._slots}
+        names = {id(slot.tensor): slot.name for slot in slots}
+        return {
+            bare_name(key): names.get(id(value), value)
+            for key, value in self._model.state_dict(keep_vars=True).items()
+            if isinstance(value, Tensor)
+        }
+
+    def _lay_out(self, slots: list[Slot], trained: Collection[str] | None) -> None:
+        if trained is None:
+            # Momentum needs finite changes, so a parameter that holds infinity is only averaged.
+            trained = {
+                slot.name
+                for slot in slots
+                if slot.tensor.requires_grad
+                and slot.values.dtype in MERGE_DTYPES
+                and is_finite(slot.values)
+            }
+        self._slots = slots
+        self._requires_grad = _requiring_grad(slots)
+        self._lanes: dict[torch.dtype, Lane] = {}
+        self._passives: list[Passive] = []  # The old copies go before the new ones come.
+        self._passives = [Passive(slot) for slot in slots if slot.name not in trained]
+        for dtype in (torch.float32, torch.float64):
+            own = [s for s in slots if s.name in trained and MERGE_DTYPES[s.values.dtype] == dtype]
+            self._lanes[dtype] = Lane(own, dtype, self.device, momentum=self._momentum)
+
+    def _has_layout(self, slots: list[Slot]) -> bool:
+        def places(slots: list[Slot]) -> list[tuple[str, int]]:
+            return [(str(slot), id(slot.owner)) for slot in slots]
+
+        return places(slots) == places(self._slots)
+
+    def _rebind(self, slots: list[Slot]) -> None:
+        """Point at modules that have replaced others of the same shape."""
+        by_name = {slot.name: slot for slot in slots}
+        self._slots = [by_name[slot.name] for slot in self._slots]
+        for lane in self._lanes.values():
+            lane.slots = [by_name[slot.name] for slot in lane.slots]
+        for passive in self._passives:
+            passive.slot = by_name[passive.slot.name]
+
+    @staticmethod
+    def _refuse_other_structure(ours: tuple[str, ...], theirs: tuple[str, ...]) -> None:
+        for difference in list_differences("another model", ours, theirs):
+            raise UsageError(
+                f"{difference.explain('this worker', 'the run')}. A change of structure, such as "
+                "torch.nn.utils.prune makes, must be made by every worker, and made again before "
+                "Run by a script that resumes or joins"
+            )
+
+
+def _requiring_grad(slots: list[Slot]) -> set[str]:
+    return {slot.name for slot in slots if slot.tensor.is_leaf and slot.tensor.requires_grad}
+
+
+def _set_requires_grad(slots: list[Slot], names: Collection[str]) -> None:
+    for slot in slots:
+        if slot.tensor.is_leaf:
+            slot.tensor.requires_grad_(slot.name in names)
+
+
+def _as_in(slot: Slot, values: Tensor) -> Tensor:
+    return torch.view_as_complex(values.clone()) if slot.dtype.is_complex else values
+
+
+def _overwrite(target: Tensor, source: Tensor) -> None:
+    """`copy_`, which also copes with a target that was made by `expand`."""
+    for dim, stride in enumerate(target.stride()):
+        if stride == 0 and target.shape[dim] > 1:
+            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+    target.copy_(source)
+
+
+def _fill(lane: Lane, flat: Tensor, values: Mapping[str, Tensor]) -> None:
+    for slot, view in zip(lane.slots, lane.split(flat), strict=True):
+        if slot.name in values:
+            view.copy_(values[slot.name])
