@@ -1,0 +1,3 @@
+from paceline._cli.app import main
+
+main()

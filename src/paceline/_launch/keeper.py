@@ -1,0 +1,102 @@
+"""Keeps a coordinator process running behind one port."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from paceline._launch.children import Children, Process
+from paceline._launch.workers import Launch
+from paceline._protocol.records import Record
+from paceline._protocol.ticket import Brief, Door
+from paceline._transport import frames, pipe
+from paceline._transport.server import FromLauncher
+
+_STARTUP_S = 60.0
+
+
+@dataclass(frozen=True)
+class CoordinatorExit:
+    code: int
+
+
+class Keeper:
+    """The listening socket is the launcher's, so the port outlives any one coordinator, and
+    workers that dial in meanwhile just wait in its backlog."""
+
+    def __init__(
+        self, launch: Launch, children: Children, post: Callable[[Record | CoordinatorExit], None]
+    ) -> None:
+        self._launch = launch
+        self._children = children
+        self._post = post
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+        host, port = self._listener.getsockname()
+        self.door = Door(host, port, frames.new_secret(), dict(launch.flags))
+        self._process: Process | None = None
+        self._term = -1
+        self._heard_at = 0.0
+
+    def start(self, expected: Collection[int], folder: str | None) -> None:
+        self._term += 1
+        self._heard_at = time.monotonic() + _STARTUP_S
+        self._process = process = self._children.start(
+            "paceline._transport.server",
+            pass_fds=[self._listener.fileno()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        brief = Brief(
+            door=self.door,
+            listener_fd=self._listener.fileno(),
+            script=self._launch.script,
+            launched=len(self._launch.devices),
+            expected=tuple(expected),
+            term=self._term,
+            folder=folder,
+        )
+        self.tell(brief)
+        threading.Thread(target=self._listen, args=(process,), daemon=True).start()
+
+    def tell(self, event: FromLauncher | Brief) -> None:
+        """If the coordinator is dead this is lost, and the launcher soon hears why."""
+        if self._process and self._process.stdin:
+            with contextlib.suppress(OSError, ValueError):
+                pipe.write(self._process.stdin, event)
+
+    def kill_if_silent(self, timeout_s: float) -> bool:
+        if self._process is None or time.monotonic() < self._heard_at + timeout_s:
+            return False
+        self._children.signal(self._process, signal.SIGKILL)
+        self.excuse_silence()
+        return True
+
+    def excuse_silence(self) -> None:
+        self._heard_at = max(self._heard_at, time.monotonic())
+
+    def close(self, patience_s: float) -> None:
+        """Shut the port, and let the coordinator tidy the run folder and go."""
+        self._listener.close()
+        process, self._process = self._process, None
+        if process and process.stdin:
+            with contextlib.suppress(OSError):
+                process.stdin.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(patience_s)
+
+    def _listen(self, process: Process) -> None:
+        assert process.stdout is not None and process.stdin is not None
+        with process.stdout, contextlib.suppress(EOFError):
+            while True:
+                record = pipe.read(process.stdout, Record | None)
+                self._heard_at = time.monotonic()
+                if record is not None:
+                    self._post(record)
+        code = self._children.wait(process)
+        with contextlib.suppress(OSError):
+            process.stdin.close()
+        self._post(CoordinatorExit(code))

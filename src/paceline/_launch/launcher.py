@@ -1,0 +1,205 @@
+"""`paceline run`: start a coordinator and local workers, and see the run to its end."""
+
+import math
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from paceline._coordinator.events import Exited, Halt, Trouble
+from paceline._folder import checkpoints_in
+from paceline._launch.children import Children, describe_exit
+from paceline._launch.keeper import CoordinatorExit, Keeper
+from paceline._launch.mailbox import Mailbox, News, Signal
+from paceline._launch.workers import Launch, WorkerExit, Workers
+from paceline._monitor.terminal import Terminal
+from paceline._protocol import records as r
+from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, signal_name, signal_status
+from paceline._protocol.messages import Worker
+from paceline._protocol.settings import Settings
+
+_RESTARTS_IN_A_ROW = 5  # Of the coordinator, with no round or epoch between them.
+_EXIT_GRACE_S = 10.0  # For workers to exit after a run has failed.
+_PAUSE_S = 1.0  # A longer gap in the main loop means that the launcher itself was suspended.
+
+
+def run(launch: Launch, terminal: Terminal, resume_command: Callable[[str], str] | None) -> int:
+    """Returns the exit status. No process of the run is left by then."""
+    mailbox = Mailbox()
+    with mailbox.receiving_signals(), Children() as children:
+        launcher = _Launcher(launch, terminal, children, mailbox)
+        ended = launcher.supervise()
+    if ended.status:
+        failed = ended.status in (FAILED_STATUS, USAGE_STATUS)
+        terminal.warn(f"error: {ended.reason}" if failed else ended.reason)
+        if resume_command and (folder := launcher.folder_to_resume()):
+            terminal.warn(f"to resume: {resume_command(folder)}")
+    return ended.status
+
+
+class _Launcher:
+    def __init__(
+        self, launch: Launch, terminal: Terminal, children: Children, mailbox: Mailbox
+    ) -> None:
+        self._folder: str | None = None
+        self._launch = launch
+        self._terminal = terminal
+        self._mailbox = mailbox
+        self._keeper = Keeper(launch, children, mailbox.post)
+        self._workers = Workers(launch, self._keeper.door, children, terminal, mailbox.post)
+        self._settings = Settings()
+        self._members: dict[int, Worker] = {}
+        self._leaving: set[int] = set()  # Processes on their way out, perhaps with a traceback.
+        self._exits: list[WorkerExit] = []
+        self._started = self._completed = self._abrupt = False
+        self._has_coordinator = True
+        self._halt: Halt | None = None
+        self._ended: r.Ended | None = None
+        self._restarts_left = launch.max_restarts
+        self._coordinator_restarts = 0
+        self._kill_at = math.inf
+
+    def folder_to_resume(self) -> str | None:
+        unfinished = self._started and not self._completed
+        if unfinished and self._folder and checkpoints_in(Path(self._folder)):
+            return self._folder
+        return None
+
+    def supervise(self) -> r.Ended:
+        self._keeper.start(range(len(self._launch.devices)), None)
+        for rank, device in enumerate(self._launch.devices):
+            self._workers.start(rank, device, joiner=False)
+        looked_at = time.monotonic()
+        while self._workers.running or self._awaits_verdict():
+            if news := self._mailbox.next():
+                self._take(news)
+            now = time.monotonic()
+            if now > looked_at + _PAUSE_S:
+                self._keeper.excuse_silence()
+            looked_at = now
+            if self._keeper.kill_if_silent(max(self._settings.heartbeat_timeout, 2 * _PAUSE_S)):
+                self._terminal.warn("warning: the coordinator has gone silent")
+            if now > self._kill_at:
+                # After a completed run, the rest of the script may take as long as it likes.
+                spared = self._members.keys() if self._completed else ()
+                for rank in self._workers.running.keys() - spared:
+                    self._workers.kill(rank)
+        self._keeper.close(patience_s=0.0 if self._abrupt else 5.0)
+        return self._ended or self._explain_missing_verdict()
+
+    def _awaits_verdict(self) -> bool:
+        """Workers that joined from elsewhere can finish the run without any of ours."""
+        return self._ended is None and self._has_coordinator and self._folder is not None
+
+    def _take(self, news: News) -> None:
+        match news:
+            case Signal(signum):
+                self._on_signal(signum)
+            case WorkerExit():
+                self._on_worker_exit(news)
+            case CoordinatorExit(code):
+                self._on_coordinator_exit(code)
+            case _ if self._ended is None:
+                self._terminal.show(news)
+                self._on_record(news)
+
+    def _on_record(self, record: r.Record) -> None:
+        match record:
+            case r.Opened():
+                self._folder, self._settings = record.folder, record.settings
+            case r.Started():
+                self._started = True
+            case r.Round() | r.Epoch():
+                self._coordinator_restarts = 0
+            case r.Entered(worker):
+                self._members[worker.rank] = worker
+            case r.Departed(worker, cause):
+                self._members.pop(worker.rank, None)
+                if cause != "silent":
+                    self._leaving.add(worker.pid)
+                # A frozen worker may wake and rejoin, but a new one is the surer bet.
+                if cause == "silent" and self._restarts_left and self._is_ours(worker):
+                    self._workers.kill(worker.rank)
+            case r.Ended():
+                self._end(record)
+
+    def _end(self, ended: r.Ended) -> None:
+        self._ended, self._completed = ended, ended.status == 0
+        self._kill_at = time.monotonic() + _EXIT_GRACE_S
+        for rank, process in self._workers.running.items():
+            if rank not in self._members and process.pid not in self._leaving:
+                self._workers.kill(rank)
+
+    def _stop_at_once(self, ended: r.Ended) -> None:
+        self._ended, self._abrupt = ended, True
+        self._workers.kill_all()
+
+    def _on_signal(self, signum: int) -> None:
+        halt = Halt(signal_status(signum), f"interrupted by {signal_name(signum)}")
+        if self._halt and signum != signal.SIGINT:
+            return
+        if self._halt or self._ended or not self._started:
+            self._stop_at_once(r.Ended(halt.status, halt.reason))
+            return
+        self._halt = halt
+        self._terminal.warn("committing and saving; press Ctrl-C again to stop at once")
+        self._keeper.tell(halt)
+
+    def _on_worker_exit(self, ended: WorkerExit) -> None:
+        self._workers.forget(ended)
+        self._exits.append(ended)
+        self._leaving.discard(ended.pid)
+        member = self._members.get(ended.rank)
+        was_member = member is not None and member.pid == ended.pid
+        failure, how = ended.failure, describe_exit(ended.code)
+        if self._ended:
+            if self._ended.status == 0 and was_member and ended.code > 0:
+                why = f": {failure.text}" if failure and failure.kind != "script" else ""
+                reason = f"training completed, but then rank {ended.rank} {how}{why}"
+                self._ended = r.Ended(FAILED_STATUS, reason)
+            return
+        if failure and failure.kind == "usage" and not self._started:
+            self._stop_at_once(r.Ended(USAGE_STATUS, failure.text))
+            return
+        if was_member:
+            del self._members[ended.rank]
+        self._keeper.tell(Exited(ended.rank, ended.pid, how))
+        left_on_notice = ended.code in (0, *map(signal_status, (signal.SIGINT, signal.SIGTERM)))
+        wanted = self._started and self._members and self._has_coordinator and not self._halt
+        if self._restarts_left and wanted and not left_on_notice and ended.code != USAGE_STATUS:
+            self._restarts_left -= 1
+            self._terminal.say(f"paceline: restarting rank {ended.rank}")
+            self._workers.restart(ended.rank)
+
+    def _on_coordinator_exit(self, code: int) -> None:
+        if self._abrupt or (self._ended and not self._workers.running):
+            return
+        what = f"the coordinator {describe_exit(code)}"
+        self._coordinator_restarts += 1
+        if self._coordinator_restarts > _RESTARTS_IN_A_ROW:
+            self._terminal.warn(f"warning: {what} again; the workers will save and stop")
+            self._has_coordinator = False
+            self._keeper.close(patience_s=0.0)
+            self._kill_at = time.monotonic() + self._settings.stall_timeout
+            return
+        expected = self._members.keys() if self._started else self._workers.running.keys()
+        self._keeper.start(expected, self._folder)
+        self._keeper.tell(Trouble("coordinator", f"{what}, and was restarted"))
+        if self._halt:
+            self._keeper.tell(self._halt)
+
+    def _is_ours(self, worker: Worker) -> bool:
+        process = self._workers.running.get(worker.rank)
+        return process is not None and process.pid == worker.pid
+
+    def _explain_missing_verdict(self) -> r.Ended:
+        told = [e.failure.text for e in self._exits if e.failure and e.failure.kind == "run"]
+        if told or not self._has_coordinator:
+            return r.Ended(FAILED_STATUS, told[-1] if told else "the coordinator keeps failing")
+        first = next((ended for ended in self._exits if ended.code), None)
+        if first is None:
+            return r.Ended(USAGE_STATUS, f"{self._launch.script} never entered a paceline.Run")
+        status = USAGE_STATUS if first.code == USAGE_STATUS else FAILED_STATUS
+        return r.Ended(
+            status, f"rank {first.rank} {describe_exit(first.code)} before training began"
+        )
