@@ -17,17 +17,24 @@ _PAUSE_S = 1.0
 class Coordinator:
     """`launched` workers began the run, and those with the `expected` ranks will say hello.
 
-    `term` counts the coordinators that this launch has had before this one.
+    `term` counts the coordinators that this launch has had before this one. If one of them
+    `ended` the run, this one only repeats that verdict to those who missed it.
     """
 
-    def __init__(self, launched: int, expected: Collection[int], term: int = 0) -> None:
+    def __init__(
+        self,
+        launched: int,
+        expected: Collection[int],
+        term: int = 0,
+        ended: records.Ended | None = None,
+    ) -> None:
         self._launched = launched
         self._expected = set(expected)
         self._out = Outbox(term)
         self._folder: str | None = None
         self._early_exits: list[e.Exited] = []
         self._run: Membership | None = None
-        self._ended: records.Ended | None = None
+        self.ended = ended
         self._heartbeat_s = 1.0
         self._heartbeat_at = 0.0
 
@@ -36,11 +43,11 @@ class Coordinator:
         if self._run and gap_s > _PAUSE_S:
             for member in self._run.roster:
                 member.heard_at = now
-        if self._ended:
-            self._after_the_end(event, self._ended)
+        if self.ended:
+            self._after_the_end(event, self.ended)
         else:
             self._dispatch(event)
-        if self._run and not self._ended:
+        if self._run and not self.ended:
             self._run.advance()
             if self._run.course.ended:
                 self._end(self._run.course.ended)
@@ -116,29 +123,24 @@ class Coordinator:
                 self._out.send(member.link, m.Heartbeat())
 
     def _end(self, ended: records.Ended) -> None:
-        self._ended = ended
+        self.ended = ended
         self._out.flush_alerts(everything=True)
         self._out.emit(ended)
-        if self._run is None:
-            return
-        if self._run.roster.primary is None and (current := self._run.roster.current()):
-            self._run.roster.elect(current)
-        for member in self._run.roster:
-            self._out.send(member.link, self._verdict(ended, holds_model=member.current))
+        for member in self._run.roster if self._run else ():
+            self._out.send(member.link, _verdict(ended, member.worker))
 
     def _after_the_end(self, event: e.Event, ended: records.Ended) -> None:
         """A worker may still turn up: it was slow to start, or missed the verdict."""
         match event:
-            case e.Received(link, m.Hello(standing=m.Standing(progress=held))):
-                final = self._run.course.journal.progress.commit if self._run else None
-                holds_model = held is not None and held.commit == final
-                self._out.send(link, self._verdict(ended, holds_model=holds_model))
+            case e.Received(link, m.Hello(worker)):
+                self._out.send(link, _verdict(ended, worker))
             case e.Received(link, m.Reserve()):
-                self._out.send(link, self._verdict(ended, holds_model=False))
+                self._out.send(link, _verdict(ended, None))
 
-    def _verdict(self, ended: records.Ended, *, holds_model: bool) -> m.Finish | m.Dismiss:
-        if ended.status:
-            return m.Dismiss(ended.status, ended.reason)
-        if self._run and holds_model:
-            return m.Finish(self._run.roster.cohort)
-        return m.Dismiss(FAILED_STATUS, "the run has already ended", alone=True)
+
+def _verdict(ended: records.Ended, worker: m.Worker | None) -> m.Finish | m.Dismiss:
+    if ended.status:
+        return m.Dismiss(ended.status, ended.reason)
+    if worker in ended.finishers and ended.primary is not None:
+        return m.Finish(m.Cohort(len(ended.finishers), ended.primary))
+    return m.Dismiss(FAILED_STATUS, "the run has already ended", alone=True)

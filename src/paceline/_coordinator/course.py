@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from paceline._coordinator.exchanges import Exchanges
 from paceline._coordinator.gates import Gates, has_edited, interlude_of
 from paceline._coordinator.journal import Journal
@@ -99,6 +101,8 @@ class Course:
         """Do the next thing. False if there is nothing to do but wait."""
         if self.ended or self.exchanges.running:
             return False
+        if self._ending and self._ending.record.status == 0 and not self._all_at_the_end():
+            self._ending = None  # A worker came or went during the last checkpoint.
         if self.exchanges.verdict:
             self.rounds.drop()
         if verdict := self.exchanges.verdict or self.rounds.verdict:
@@ -219,13 +223,21 @@ class Course:
             return False
         if stage != "done":
             return self._gates.advance()
-        if not all(m.current and m.arrival and m.arrival.awaits == OVER for m in self._roster):
+        if not self._all_at_the_end():
             return False
         if any(map(interlude_of, self._roster)):
             self._gates.go_through(self._roster.ready())
         else:
             self.halt(0, "training completed")
         return True
+
+    def _all_at_the_end(self) -> bool:
+        """Whether every worker that ever had a model waits with the final one."""
+        members = [member for member in self._roster if member.progress]
+        return bool(members) and all(
+            m.current and not m.needs_state and m.arrival and m.arrival.awaits == OVER
+            for m in members
+        )
 
     def _wind_down(self, ending: _Ending) -> bool:
         roster, stage = self._roster, self.journal.progress.stage
@@ -253,4 +265,9 @@ class Course:
             return False
         self._gates.report_epoch(now_or_never=True)
         self.ended = ending.record
+        if self.ended.status == 0:
+            if roster.primary not in roster.current():
+                roster.elect(roster.current())
+            finishers = tuple(member.worker for member in roster.current())
+            self.ended = replace(self.ended, finishers=finishers, primary=roster.primary_rank)
         return True

@@ -81,6 +81,7 @@ class Journal:
                 history_from=known,
                 history=self.history[known:],
                 audit=audit,
+                needs_state=member.needs_state,
             ),
         )
         member.progress, member.history = self.progress, self.history

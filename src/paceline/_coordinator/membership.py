@@ -22,6 +22,8 @@ from paceline._protocol.errors import (
 
 Cause = Literal["lost", "silent", "stuck", "left"]
 
+_REDIAL_S = 2.0  # Time enough for a live worker whose link broke to be back.
+
 
 class Membership:
     def __init__(
@@ -38,8 +40,8 @@ class Membership:
         self._settings = first.job.settings
         self._formation = Formation(first, expected, launched, out.now)
         self._leavers: set[Member] = set()
-        # Workers that hold a model and are not known to be dead, by when they were last heard.
-        self._may_return: dict[m.Worker, float] = {}
+        # Those who were lost with a model and are not known to be dead, with the time of the loss.
+        self._may_return: dict[Member, float] = {}
         self._last_loss = "no worker holds the model"
 
     def admit(self, link: int, hello: m.Hello) -> None:
@@ -62,11 +64,12 @@ class Membership:
             progress=standing.progress,
             history=standing.history,
             staged=standing.staged,
+            needs_state=standing.needs_state,
             in_window=standing.in_window,
             speed=Speed(hint=hints[worker.rank] if worker.rank < len(hints) else typical),
         )
         self.roster.add(member)
-        self._may_return.pop(worker, None)
+        self._stop_expecting(worker.rank, worker.pid)
         self._formation.arrived(hello)
         self._out.send(link, m.Welcome(self._folder))
         self._out.emit(records.Entered(worker))
@@ -110,7 +113,7 @@ class Membership:
         self._remove(member)
         self._out.emit(records.Departed(member.worker, cause))
         if member.progress and not dead:
-            self._may_return[member.worker] = self._out.now
+            self._may_return[member] = self._out.now
         self._count_failure(f"{member} {how} while {member.doing}", member.rank)
 
     def exited(self, rank: int, pid: int, how: str) -> None:
@@ -120,8 +123,7 @@ class Membership:
         elif not self.formed and rank in self._formation.missing:
             self._formation.missing.remove(rank)
             self._count_failure(f"rank {rank} {how} before training began", rank)
-        for worker in [w for w in self._may_return if (w.rank, w.pid) == (rank, pid)]:
-            del self._may_return[worker]
+        self._stop_expecting(rank, pid)
 
     def tick(self) -> None:
         now, timeout_s = self._out.now, self._settings.heartbeat_timeout
@@ -137,6 +139,10 @@ class Membership:
             return
         if not self._may_return and not self.roster.any_with_a_model():
             self.course.halt(FAILED_STATUS, f"no worker is left: {self._last_loss}")
+        if not self.roster.any_current() and not self.course.ending:
+            # Going back to an older model would lose more than waiting for this one's holder.
+            if any(map(self.course.journal.is_held_by, self._may_return)):
+                return
         while self._drop_unreachable_joiners() or self._see_one_off() or self.course.step():
             pass
 
@@ -174,6 +180,11 @@ class Membership:
         self.course.lost(member)
         self.evaluations.lost(member)
 
+    def _stop_expecting(self, rank: int, pid: int) -> None:
+        for member in list(self._may_return):
+            if (member.rank, member.worker.pid) == (rank, pid):
+                del self._may_return[member]
+
     def _is_last(self, member: Member) -> bool:
         return not any(other.progress for other in self.roster if other is not member)
 
@@ -204,7 +215,8 @@ class Membership:
             assert member.leaving is not None
             status, name = signal_status(member.leaving), signal_name(member.leaving)
             if not any(other.progress for other in stayers):
-                self.course.halt(status, f"interrupted by {name}")
+                if all(self._out.now > at + _REDIAL_S for at in self._may_return.values()):
+                    self.course.halt(status, f"interrupted by {name}")
                 return False
             heirs = [other for other in stayers if other.current]
             owes = member is self.roster.primary and (

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from paceline._launch.children import Children, Process
 from paceline._launch.workers import Launch
-from paceline._protocol.records import Record
+from paceline._protocol.records import Ended, Record
 from paceline._protocol.ticket import Brief, Door
 from paceline._transport import frames, pipe
 from paceline._transport.server import FromLauncher
@@ -41,7 +41,9 @@ class Keeper:
         self._term = -1
         self._heard_at = 0.0
 
-    def start(self, expected: Collection[int], folder: str | None) -> None:
+    def start(
+        self, expected: Collection[int], folder: str | None = None, ended: Ended | None = None
+    ) -> None:
         self._term += 1
         self._heard_at = time.monotonic() + _STARTUP_S
         self._process = process = self._children.start(
@@ -58,6 +60,7 @@ class Keeper:
             expected=tuple(expected),
             term=self._term,
             folder=folder,
+            ended=ended,
         )
         self.tell(brief)
         threading.Thread(target=self._listen, args=(process,), daemon=True).start()

@@ -51,13 +51,18 @@ class _Launcher:
         self._members: dict[int, Worker] = {}
         self._leaving: set[int] = set()  # Processes on their way out, perhaps with a traceback.
         self._exits: list[WorkerExit] = []
-        self._started = self._completed = self._abrupt = False
+        self._started = self._abrupt = False
         self._has_coordinator = True
         self._halt: Halt | None = None
-        self._ended: r.Ended | None = None
+        self._verdict: r.Ended | None = None  # The coordinator's.
+        self._ended: r.Ended | None = None  # Ours, which also covers what the script does next.
         self._restarts_left = launch.max_restarts
         self._coordinator_restarts = 0
         self._kill_at = math.inf
+
+    @property
+    def _completed(self) -> bool:
+        return self._verdict is not None and self._verdict.status == 0
 
     def folder_to_resume(self) -> str | None:
         unfinished = self._started and not self._completed
@@ -66,7 +71,7 @@ class _Launcher:
         return None
 
     def supervise(self) -> r.Ended:
-        self._keeper.start(range(len(self._launch.devices)), None)
+        self._keeper.start(range(len(self._launch.devices)))
         for rank, device in enumerate(self._launch.devices):
             self._workers.start(rank, device, joiner=False)
         looked_at = time.monotonic()
@@ -124,7 +129,7 @@ class _Launcher:
                 self._end(record)
 
     def _end(self, ended: r.Ended) -> None:
-        self._ended, self._completed = ended, ended.status == 0
+        self._ended = self._verdict = ended
         self._kill_at = time.monotonic() + _EXIT_GRACE_S
         for rank, process in self._workers.running.items():
             if rank not in self._members and process.pid not in self._leaving:
@@ -153,10 +158,7 @@ class _Launcher:
         was_member = member is not None and member.pid == ended.pid
         failure, how = ended.failure, describe_exit(ended.code)
         if self._ended:
-            if self._ended.status == 0 and was_member and ended.code > 0:
-                why = f": {failure.text}" if failure and failure.kind != "script" else ""
-                reason = f"training completed, but then rank {ended.rank} {how}{why}"
-                self._ended = r.Ended(FAILED_STATUS, reason)
+            self._judge_after_training(ended, self._ended)
             return
         if failure and failure.kind == "usage" and not self._started:
             self._stop_at_once(r.Ended(USAGE_STATUS, failure.text))
@@ -171,6 +173,19 @@ class _Launcher:
             self._terminal.say(f"paceline: restarting rank {ended.rank}")
             self._workers.restart(ended.rank)
 
+    def _judge_after_training(self, ended: WorkerExit, verdict: r.Ended) -> None:
+        """The rest of the script can still fail. A worker that is merely killed is a warning."""
+        finished = any((w.rank, w.pid) == (ended.rank, ended.pid) for w in verdict.finishers)
+        if not finished or ended.code == 0:
+            return
+        text = f"training completed, but then rank {ended.rank} {describe_exit(ended.code)}"
+        if ended.code < 0:
+            self._terminal.warn(f"warning: {text}")
+        elif ended.failure and ended.failure.kind == "usage":
+            self._ended = r.Ended(USAGE_STATUS, f"{text}: {ended.failure.text}")
+        else:
+            self._ended = r.Ended(FAILED_STATUS, text)
+
     def _on_coordinator_exit(self, code: int) -> None:
         if self._abrupt or (self._ended and not self._workers.running):
             return
@@ -183,7 +198,7 @@ class _Launcher:
             self._kill_at = time.monotonic() + self._settings.stall_timeout
             return
         expected = self._members.keys() if self._started else self._workers.running.keys()
-        self._keeper.start(expected, self._folder)
+        self._keeper.start(expected, self._folder, self._verdict)
         self._keeper.tell(Trouble("coordinator", f"{what}, and was restarted"))
         if self._halt:
             self._keeper.tell(self._halt)

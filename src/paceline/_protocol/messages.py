@@ -124,6 +124,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     history: tuple[Metrics, ...] = ()
     folder: str | None = None
     staged: int | None = None  # The last exchange that it answered with `Done`.
+    needs_state: bool = False
     in_window: bool = False
     arrival: Arrival | None = None
     ask: Ask | None = None
@@ -233,6 +234,7 @@ class Commit(_Message, frozen=True, kw_only=True):
     history_from: int = 0
     history: tuple[Metrics, ...] = ()  # Replaces the worker's entries from `history_from` on.
     audit: bool = False
+    needs_state: bool = False  # The primary's `state` is still to come.
 
 
 class Proceed(_Message, frozen=True):

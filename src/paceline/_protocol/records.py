@@ -108,6 +108,8 @@ class Alert(_Record, frozen=True):
 class Ended(_Record, frozen=True):
     status: int
     reason: str
+    finishers: tuple[Worker, ...] = ()  # Who holds the final model, if training completed.
+    primary: int | None = None
 
 
 Record = Opened | Started | Entered | Departed | Round | Epoch | Checkpoint | Note | Alert | Ended

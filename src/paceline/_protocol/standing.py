@@ -26,14 +26,16 @@ def after(standing: m.Standing, message: m.ToCoordinator | m.ToWorker) -> m.Stan
                 progress=message.progress,
                 history=standing.history[: message.history_from] + message.history,
                 staged=None,
+                needs_state=message.needs_state,
                 arrival=standing.arrival and standing.arrival.settled(),
             )
         case m.Reduce() | m.Transfer():
             return replace(standing, staged=None)
-        case m.Window():
-            return replace(standing, arrival=None, staged=None, in_window=True)
-        case m.Proceed():
-            return replace(standing, arrival=None, staged=None)
+        case m.Window() | m.Proceed():
+            in_window = isinstance(message, m.Window)
+            return replace(
+                standing, arrival=None, staged=None, needs_state=False, in_window=in_window
+            )
         case m.Chunk() | m.Evaluated():
             return replace(standing, ask=None)
     return standing

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from paceline._protocol.records import Ended
+
 # The ticket holds the secret, so it travels in the environment and never on a command line.
 TICKET_VARIABLE = "PACELINE_TICKET"
 
@@ -36,3 +38,4 @@ class Brief(Struct, frozen=True, kw_only=True):
     expected: tuple[int, ...]
     term: int = 0
     folder: str | None = None  # Known once an earlier coordinator has claimed it.
+    ended: Ended | None = None  # Given if an earlier one reached a verdict.

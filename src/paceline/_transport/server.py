@@ -106,7 +106,7 @@ class Server:
         self._launcher_is_gone = False
         self._unread: queue.Queue[Record | None] = queue.Queue(_MAX_UNREAD_RECORDS)
         self._station = Station(
-            Coordinator(brief.launched, brief.expected, brief.term),
+            Coordinator(brief.launched, brief.expected, brief.term, brief.ended),
             brief.script,
             self._publish,
             door=brief.door,

@@ -9,7 +9,7 @@ from paceline._folder import RunFolder
 from paceline._monitor.log import RecordLog
 from paceline._protocol.errors import USAGE_STATUS, UsageError
 from paceline._protocol.messages import Hello
-from paceline._protocol.records import Ended, Record, Started
+from paceline._protocol.records import Record, Started
 from paceline._protocol.ticket import Door
 
 
@@ -24,7 +24,7 @@ class Station:
         folder: str | None = None,
     ) -> None:
         """`folder` is given if an earlier coordinator of this launch has claimed it."""
-        self.ended = False
+        self._closed = False
         self._coordinator = coordinator
         self._script = script
         self._publish = publish
@@ -33,6 +33,10 @@ class Station:
         self._folder: RunFolder | None = None
         self._log: RecordLog | None = None
         self._log_works = True
+
+    @property
+    def ended(self) -> bool:
+        return self._closed or self._coordinator.ended is not None
 
     def handle(self, event: e.Event) -> list[e.Send | e.Hangup]:
         """Pass on an event, deal with the records, and return what is left for the links."""
@@ -47,7 +51,7 @@ class Station:
         if self._folder:
             self._folder.release()
         self._folder = self._log = None
-        self.ended = True
+        self._closed = True
 
     def _claim(self, first: Hello) -> e.Housed | e.Halt:
         """The script may name the folder, so it is known only when the first worker is here."""
@@ -73,7 +77,6 @@ class Station:
             if isinstance(effect, e.Send | e.Hangup):
                 for_links.append(effect)
                 continue
-            self.ended |= isinstance(effect, Ended)
             trouble = self._store(effect) or trouble
             self._publish(effect)
         return for_links + (self._decide(trouble) if trouble else [])

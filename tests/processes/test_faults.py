@@ -1,0 +1,399 @@
+"""Real processes die, freeze and come back, and every sample is still trained once."""
+
+import os
+import signal
+
+import pytest
+
+from support.checks import assert_exactly_once
+from support.jobs import wait_for
+
+# Held, three workers would need minutes for this. Let go, they need a second.
+HELD = "train_cells(12000, 2, step_s=0, hold='go')"
+SHORT_TIMEOUT = ("--heartbeat-timeout", "4")
+
+
+def finish(jobs, job, ranks):
+    jobs.touch("go")
+    results = job.finish().results()
+    assert list(results) == ranks
+    assert_exactly_once(results)
+    assert [result["is_primary"] for result in results.values()].count(True) == 1
+    return results
+
+
+def test_deaths_in_a_row_down_to_one_worker(jobs):
+    job = jobs.run(4, jobs.script(HELD))
+    job.wait_for_work(0, 1, 2, 3)
+    os.kill(job.pid(0), signal.SIGKILL)  # The first primary.
+    job.wait_for_work(1, 2, 3)
+    os.kill(job.pid(1), signal.SIGKILL)  # The second.
+    os.kill(job.pid(3), signal.SIGKILL)
+    job.wait_for_record("alert", 3, kind="lost")
+    job.wait_for_work(2)
+
+    assert finish(jobs, job, [2])[2]["world_size"] == 1
+    assert "warning: rank 0 on" in job.err
+
+
+@pytest.mark.parametrize("signame", ["SIGKILL", "SIGSTOP"])
+def test_a_fault_in_the_middle_of_an_exchange_and_another_while_regrouping(jobs, signame):
+    script = jobs.script(f"""
+        from paceline._exchange.groups import GlooGroup
+        from paceline._exchange.rendezvous import LinkStore
+
+        finished, wait = GlooGroup.finished, LinkStore.wait
+
+        def strike_with_data_in_flight(group, work, within_s):
+            if RANK == 1 and Path("strike").exists() and claim("first"):
+                os.kill(os.getpid(), signal.{signame})
+            return finished(group, work, within_s)
+
+        def strike_once_announced(store, *arguments):
+            if RANK == 2 and Path("first").exists():
+                time.sleep(0.1)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return wait(store, *arguments)
+
+        GlooGroup.finished, LinkStore.wait = strike_with_data_in_flight, strike_once_announced
+        train_cells(12000, 2, step_s=0, hold="go", processes=64)
+    """)
+    job = jobs.run(4, *SHORT_TIMEOUT, script)
+    job.wait_for_work(0, 1, 2, 3)
+    jobs.touch("strike")
+    job.wait_for_record("alert", 2, kind="lost")
+    job.wait_for_work(0, 3)
+
+    finish(jobs, job, [0, 3])
+    assert all("while synchronising" in r["text"] for r in job.records("alert", rank=2))
+
+
+def test_a_frozen_worker_is_evicted_and_comes_back_as_a_joiner(jobs):
+    job = jobs.run(2, *SHORT_TIMEOUT, jobs.script(HELD))
+    job.wait_for_work(0, 1)
+    os.kill(job.pid(0), signal.SIGSTOP)
+    assert "silent for 4 s" in job.wait_for_record("alert", kind="lost", rank=0)["text"]
+    job.wait_for_work(1)
+    os.kill(job.pid(0), signal.SIGCONT)
+    job.wait_for_record("alert", kind="joined", rank=0)
+    job.wait_for_work(0, 1)
+
+    finish(jobs, job, [0, 1])
+
+
+def test_a_worker_whose_loader_processes_outlive_it_is_seen_to_die(jobs):
+    script = jobs.script("train_cells(12000, 2, step_s=0, hold='go', loader={'num_workers': 1})")
+    job = jobs.run(2, "--heartbeat-timeout", "1000", script)
+    job.wait_for_work(0, 1)
+    os.kill(job.pid(1), signal.SIGKILL)
+    job.wait_for_record("alert", kind="lost", rank=1)
+
+    finish(jobs, job, [0])
+
+
+def test_an_exception_on_one_worker_does_not_end_the_epoch(jobs):
+    script = jobs.script("""
+        train_cells(each_batch=lambda run, *_: run.rank == 1 and run.step > 30 and 1 / 0)
+    """)
+    job = jobs.run(2, script)
+
+    finish(jobs, job, [0])
+    assert job.err.count("Traceback") == 1
+    assert "raised ZeroDivisionError: division by zero while training" in job.err
+
+
+def test_a_worker_that_dies_before_training_is_not_waited_for(jobs):
+    job = jobs.run(2, jobs.script("RANK == 0 and os._exit(3)\ntrain_cells(100)"))
+
+    finish(jobs, job, [1])
+    assert "rank 0 exited with status 3 before training began" in job.err
+
+
+@pytest.mark.parametrize("where", ["each_batch", "after_epoch"])
+def test_slow_is_not_dead(jobs, where):
+    script = jobs.script(f"""
+        def dawdle(run, epoch, model):
+            if not run.is_primary and run.step > 20 and claim("dawdling"):
+                time.sleep(7)
+                wait_until("go")
+
+        train_cells(400, 4, {where}=dawdle)
+    """)
+    job = jobs.run(2, "--heartbeat-timeout", "3", script)
+    job.wait_for_record("epoch", 4)
+
+    finish(jobs, job, [0, 1])
+    assert job.records("alert") == []
+
+
+def test_a_stuck_worker_is_evicted_with_its_stack(jobs):
+    script = jobs.script("""
+        def stuck_in_here(run, epoch, model):
+            if run.rank == 1 and run.step > 20:
+                time.sleep(600)
+
+        train_cells(each_batch=stuck_in_here)
+    """)
+    job = jobs.run(2, "--stall-timeout", "4", script)
+
+    finish(jobs, job, [0])
+    assert (
+        "rank 1 on" in job.err and "no progress for 4 s (stall_timeout) while training" in job.err
+    )
+    assert "in stuck_in_here\n    time.sleep(600)" in job.err
+
+
+def test_the_last_worker_saves_even_when_it_is_stuck(jobs):
+    script = jobs.script(
+        "train_cells(each_batch=lambda run, *_: run.step > 20 and time.sleep(600))"
+    )
+    job = jobs.run(1, "--stall-timeout", "3", script).finish(status=1)
+
+    assert job.records("checkpoint")[-1]["reason"] == "failure"
+    assert_exactly_once(jobs.run(1, "--resume", jobs.script("train_cells()")).finish().results())
+
+
+@pytest.mark.parametrize("stalls", [1, 99])
+def test_a_stalled_exchange_is_retried_and_then_given_up(jobs, stalls):
+    script = jobs.script(f"""
+        from paceline._exchange.distributed import DistributedExchange
+        from paceline._exchange.interface import Abandoned
+
+        all_reduce, calls = DistributedExchange.all_reduce, []
+
+        def hang(exchange, tensor):
+            calls.append(1)
+            if RANK == 1 and 4 < len(calls) <= 4 + {stalls}:
+                while not exchange._superseded():
+                    time.sleep(0.01)
+                raise Abandoned
+            all_reduce(exchange, tensor)
+
+        DistributedExchange.all_reduce = hang
+        train_cells()
+    """)
+    job = jobs.run(2, "--exchange-timeout", "3", script)
+
+    if stalls == 1:
+        finish(jobs, job, [0, 1])
+        assert [alert["kind"] for alert in job.records("alert")] == ["stall"]
+    else:
+        job.finish(status=1)
+        assert "error: an exchange of weights made no progress for 3 s on rank " in job.err
+        assert job.records("checkpoint")[-1]["reason"] == "failure"
+
+
+def test_joiners_get_everything_and_enter_the_present_epoch(jobs):
+    script = jobs.script("""
+        model = Cells(2, 12000)
+        model.late = nn.Parameter(torch.ones(2), requires_grad=False)
+        optimizer = torch.optim.SGD([model.cells], lr=1.0)
+        adam = torch.optim.Adam([model.late])
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
+        notes, first = {}, None
+        with paceline.Run(model, [optimizer, adam], range(12000), batch_size=4, epochs=2,
+                          scheduler=scheduler, state={"notes": notes}) as run:
+            if run.rank == 0:
+                notes["from"] = "rank 0"
+                model.late.requires_grad_(True)
+            for epoch in run.epochs():
+                for batch in epoch:
+                    first = first or dict(
+                        epoch=epoch.index, step=run.step, lr=optimizer.param_groups[0]["lr"],
+                        notes=dict(notes), unfrozen=model.late.requires_grad,
+                        adam=float(adam.state[model.late].get("step", 0)))
+                    (model(epoch.index, batch) + model.late.sum()).backward()
+                    for each in (optimizer, adam):
+                        each.step()
+                        each.zero_grad()
+                    Path("go").exists() or time.sleep(0.05)
+        report(run, model, first=first)
+    """)
+    job = jobs.run(1, script)
+    job.wait_for_work(0)
+    seen = len(job.records("round"))
+    joiner = jobs.paceline("join", "--devices", "cpu,cpu", "run", script)
+    job.wait_for_work(0, 1, 2)
+    jobs.touch("go")
+
+    results = job.finish().results() | joiner.finish().results()
+    assert list(results) == [0, 1, 2]
+    assert_exactly_once(results)
+    for rank in (1, 2):
+        first = results[rank]["first"]
+        assert first["epoch"] == 0 and first["step"] > 0 and first["adam"] > 0
+        assert first["lr"] == pytest.approx(0.9999 ** first["step"])
+        assert first["notes"] == {"from": "rank 0"} and first["unfrozen"]
+    assert len(job.records("round")[seen]["shares"]) == 1, "the run waited for them to start"
+
+
+def test_a_joiner_with_another_job_is_refused_and_a_joiner_can_leave(jobs):
+    job = jobs.run(1, jobs.script(HELD))
+    job.wait_for_work(0)
+    other = jobs.script("train_cells(12000, 2, batch_size=5)", "other.py")
+    refused = jobs.paceline("join", "--devices", "cpu", "run", other)
+    joiner = jobs.paceline("join", "--devices", "cpu", "run", "train.py")
+
+    assert "batch_size=5, where rank 0" in refused.finish(status=2).err
+    rank = job.wait_for_record("alert", kind="joined")["rank"]
+    job.wait_for_work(rank)
+    joiner.process.send_signal(signal.SIGINT)
+    joiner.finish(status=130)
+    finish(jobs, job, [0])
+    assert job.records("alert", kind="lost") == []
+
+
+def test_max_restarts_respawns_the_dead_under_their_rank(jobs):
+    job = jobs.run(2, "--max-restarts", "1", jobs.script(HELD))
+    job.wait_for_work(0, 1)
+    os.kill(job.pid(0), signal.SIGKILL)
+    job.wait_for_record("alert", kind="joined", rank=0)
+    job.wait_for_work(0, 1)
+    os.kill(job.pid(1), signal.SIGKILL)
+    job.wait_for_record("departed", 2)
+
+    finish(jobs, job, [0])
+    assert job.out.count("restarting") == 1
+
+
+def test_sigterm_to_a_worker_commits_its_work_first(jobs):
+    script = jobs.script("""
+        def count(run, epoch, model):
+            with open(f"batches-{run.rank}", "a") as file:
+                file.write(".")
+
+        train_cells(12000, 2, step_s=0, hold="go", each_batch=count, max_lead=50)
+    """)
+    job = jobs.run(2, "--max-restarts", "1", script)
+    job.wait_for_work(0, 1)
+    os.kill(job.pid(0), signal.SIGTERM)
+    job.wait_for_record("departed", cause="left")
+
+    finish(jobs, job, [1])
+    shares = [share for round_ in job.records("round") for share in round_["shares"]]
+    committed = sum(share["samples"] for share in shares if share["rank"] == 0)
+    assert committed == 4 * len((jobs.home / "batches-0").read_text())
+    assert job.records("alert") == [] and "restarting" not in job.out
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_coordinator_is_replaced(jobs, signum):
+    job = jobs.run(3, *SHORT_TIMEOUT, jobs.script(HELD))
+    for restarts in (1, 2):
+        job.wait_for_work(0, 1, 2)
+        job.coordinators()[0].send_signal(signum)
+        job.wait_for_record("alert", restarts, kind="coordinator")
+    job.wait_for_work(0, 1, 2)
+
+    finish(jobs, job, [0, 1, 2])
+    assert "trained on 24,000 samples" in job.out
+
+
+def test_the_coordinator_dies_when_a_commit_has_reached_only_one_worker(jobs):
+    (jobs.home / "sitecustomize.py").write_text("""if True:
+        import os, pathlib, sys
+        if "paceline._transport.server" in sys.orig_argv:
+            import asyncio.selector_events as events
+            write = events._SelectorSocketTransport.write
+
+            def write_and_die(transport, data):
+                write(transport, data)
+                if b"Commit" in data and b"apply" in data and pathlib.Path("strike").exists():
+                    pathlib.Path("strike").unlink()
+                    os._exit(9)
+
+            events._SelectorSocketTransport.write = write_and_die
+    """)
+    job = jobs.run(3, jobs.script(HELD), more_path=jobs.home)
+    job.wait_for_work(0, 1, 2)
+    jobs.touch("strike")
+    assert "exited with status 9" in job.wait_for_record("alert", kind="coordinator")["text"]
+    job.wait_for_work(0, 1, 2)
+
+    finish(jobs, job, [0, 1, 2])
+
+
+def test_workers_save_and_fail_when_the_coordinator_stays_away(jobs):
+    job = jobs.run(2, jobs.script(HELD))
+    job.wait_for_work(0, 1)
+    killed = set()
+    while "the workers will save and stop" not in job.err:
+        for process in job.coordinators():
+            if process.pid not in killed:
+                killed.add(process.pid)
+                process.kill()
+        assert job.process.poll() is None or "will save" in job.err
+
+    job.finish(status=1)
+    assert "could not reach the coordinator" in job.err and "to resume:" in job.err
+    assert job.results() == {}
+    assert len(list(job.folder.glob("checkpoints/*-failure"))) >= 1
+    finish(jobs, jobs.run(1, "--resume", "train.py"), [0])
+
+
+def test_nothing_outlives_a_killed_launcher(jobs):
+    script = jobs.script(f"""
+        import subprocess
+        subprocess.Popen(["sleep", "600"])
+        {HELD.replace(")", ", loader={'num_workers': 1})")}
+    """)
+    job = jobs.run(3, script)
+    job.wait_for_work(0, 1, 2)
+    os.kill(job.pid(2), signal.SIGSTOP)
+    assert len(job.processes()) >= 12
+    job.process.kill()
+
+    wait_for(lambda: not job.processes(), "the descendants to end", patience_s=10)
+
+
+def test_bad_numbers_are_rejected_and_the_worker_repaired(jobs):
+    script = jobs.script("""
+        model = Cells(2, 2000)
+        model.extra = nn.Parameter(torch.ones(3))
+        optimizers = [torch.optim.SGD([model.cells], lr=1.0), torch.optim.Adam([model.extra])]
+        with paceline.Run(model, optimizers, range(2000), batch_size=4, epochs=2) as run:
+            for epoch in run.epochs():
+                for batch in epoch:
+                    poison = run.rank == 1 and run.step > 50 and claim("once")
+                    loss = model(epoch.index, batch) + model.extra.sum() * float("nan" if poison else 1)
+                    loss.backward()
+                    for optimizer in optimizers:
+                        optimizer.step()
+                        optimizer.zero_grad()
+                    run.log(loss=loss)
+                    time.sleep(0.002)
+        report(run, model, moment=optimizers[1].state[model.extra]["exp_avg"])
+    """)
+    job = jobs.run(2, script)
+
+    results = finish(jobs, job, [0, 1])
+    assert results[1]["model"]["extra"].isfinite().all() and results[1]["moment"].isfinite().all()
+    assert [(alert["kind"], alert["rank"]) for alert in job.records("alert")] == [("rejected", 1)]
+    assert "made extra NaN or infinite" in job.err and "nan" not in job.out
+
+
+def test_bad_numbers_that_keep_coming_stop_the_run_with_a_good_model(jobs):
+    script = jobs.script("""
+        train_cells(each_batch=lambda run, epoch, model: epoch.index and model.cells.grad.div_(0))
+    """)
+    job = jobs.run(2, script).finish(status=1)
+
+    assert "rounds had such numbers" in job.err
+    assert job.records("checkpoint")[-1]["reason"] == "failure"
+    finish(jobs, jobs.run(1, "--resume", jobs.script("train_cells()")), [0])
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "kills"), [("--min-workers", "3", 1), ("--max-failures", "0.4", 2)]
+)
+def test_crossing_a_limit_saves_and_stops(jobs, flag, value, kills):
+    job = jobs.run(3, flag, value, jobs.script(HELD))
+    for rank in range(kills):
+        job.wait_for_work(*range(rank, 3))
+        os.kill(job.pid(rank), signal.SIGKILL)
+        job.wait_for_record("departed", rank + 1)
+
+    job.finish(status=1)
+    assert f"{flag[2:].replace('-', '_')} ({value})" in job.err
+    assert job.records("checkpoint")[-1]["reason"] == "failure"
+    assert job.results() == {}

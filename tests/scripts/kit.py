@@ -1,0 +1,110 @@
+"""What the tests' training scripts share. They import all of it."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import paceline
+
+__all__ = [
+    *("Cells", "DataLoader", "F", "Path", "RANK", "TensorDataset", "claim", "json", "nn", "os"),
+    *("paceline", "regression", "report", "signal", "sys", "time", "torch", "train_cells"),
+    "wait_until",
+]
+
+# For tests in which workers must differ before there is a Run to ask.
+RANK = json.loads(os.environ.get("PACELINE_TICKET", '{"rank": 0}'))["rank"]
+
+
+def claim(name):
+    """True for exactly one caller among all processes."""
+    try:
+        Path(name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def wait_until(name):
+    while not Path(name).exists():
+        time.sleep(0.01)
+
+
+class Cells(nn.Module):
+    """One cell for each (process, repeat, epoch, sample), which only training on it can raise.
+
+    Merging scales a cell but cannot zero it, so the positive cells say who trained on what. A
+    process that meets a sample which its weights already have from itself raises the second cell.
+    """
+
+    def __init__(self, epochs, samples, processes=8):
+        super().__init__()
+        self.cells = nn.Parameter(torch.zeros(processes, 2, epochs, samples))
+        self.process = next(number for number in range(processes) if claim(f"process-{number}"))
+
+    def forward(self, epoch, samples):
+        own = self.cells[self.process, :, epoch]
+        return -own[(own[0, samples] > 0).long(), samples].sum()
+
+
+def train_cells(
+    samples=600,
+    epochs=2,
+    *,
+    batch_size=4,
+    step_s=0.002,
+    hold=None,
+    each_batch=lambda run, epoch, model: None,
+    after_epoch=lambda run, epoch, model: None,
+    processes=16,
+    model_epochs=None,
+    loader=None,
+    **options,
+):
+    """Train `Cells`. While the file `hold` is missing, it goes too slowly to end by itself."""
+    model = Cells(model_epochs or epochs, samples, processes)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    data = DataLoader(range(samples), batch_size, **{"shuffle": True, **(loader or {})})
+    with paceline.Run(model, optimizer, data, epochs=epochs, **options) as run:
+        for epoch in run.epochs():
+            for batch in epoch:
+                model(epoch.index, batch).backward()
+                each_batch(run, epoch, model)
+                if epoch.should_step:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                run.log(sample=batch.double().mean())
+                if hold and not Path(hold).exists():
+                    time.sleep(0.05)
+                elif step_s:
+                    time.sleep(step_s * (1 + run.rank % 3))
+            after_epoch(run, epoch, model)
+    report(run, model)
+
+
+def regression(samples, features=6):
+    """The same bits on every processor, which `randn` would not give."""
+    x = torch.randint(-64, 64, (samples, features), generator=torch.Generator().manual_seed(1))
+    return TensorDataset(x / 32, x.sum(1, keepdim=True) / 64)
+
+
+def report(run, model, **more):
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    result = {
+        "rank": run.rank,
+        "is_primary": run.is_primary,
+        "world_size": run.world_size,
+        "step": run.step,
+        "progress": run.progress,
+        "history": run.history,
+        "model": {name: tensor.detach().cpu() for name, tensor in tensors.items()},
+    }
+    torch.save(result | more, f"result-{os.environ['PACELINE_TEST_JOB']}-{os.getpid()}.pt")

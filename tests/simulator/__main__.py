@@ -1,0 +1,22 @@
+"""Run many seeds: `PYTHONPATH=tests python -m simulator FIRST COUNT`."""
+
+import sys
+import time
+from collections import Counter
+
+from simulator import random_run
+
+first, count = map(int, sys.argv[1:])
+began, faults, failed, commits = time.monotonic(), Counter(), [], 0
+for seed in range(first, first + count):
+    try:
+        world = random_run(seed, faults=True)
+    except Exception as error:
+        failed.append(seed)
+        print(f"seed {seed}: {error!r:.300}")
+        continue
+    faults += world.faults
+    commits += len(world.oracle.models)
+print(f"{count - len(failed)} of {count} simulated runs passed in {time.monotonic() - began:.0f} s")
+print(f"{commits} commits; faults: {dict(faults)}")
+sys.exit(bool(failed))

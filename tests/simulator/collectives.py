@@ -1,0 +1,58 @@
+"""Simulated all-reduces and broadcasts. Each member gets its result at a moment of its own."""
+
+from paceline._protocol.messages import Reduce
+
+
+class Collectives:
+    def __init__(self, world):
+        self.backends = []  # Of each collective that was begun.
+        self.stalls = lambda command: False
+        self.fails = lambda command: False
+        self._world = world
+        self._open = {}
+
+    def enter(self, worker, command):
+        if command.exchange not in self._open:
+            self.backends.append(command.group.backend)
+        entered = self._open.setdefault(command.exchange, {})
+        assert command.group.index not in entered
+        entered[command.group.index] = (worker, command, worker.model, worker.module, worker.state)
+        if len(entered) < command.group.size or self.stalls(command):
+            return
+        parts = [entered[index] for index in range(command.group.size)]
+        members = [part[0] for part in parts]
+        failed = self.fails(command)
+        for member, own, *_ in parts:
+            result = _reduced(parts) if isinstance(own, Reduce) else _received(parts, own)
+            delay_s = self._world.exchange_s * self._world.rng.uniform(0.9, 1.1)
+            result = "a simulated fault" if failed else result
+            self._world.later(delay_s, self._finish, member, own, members, result, owner=member)
+
+    def _finish(self, worker, command, members, result):
+        if not all(member.alive for member in members) and self._world.rng.random() < 0.7:
+            result = "connection reset by peer"
+        worker.results[command.exchange] = result
+        self._world.wake(worker)
+
+
+def _reduced(parts):
+    base = parts[0][2]
+    assert all(model == base for _, _, model, _, _ in parts), "changes to different models"
+    merged, counts = base, []
+    for _, command, _, module, _ in parts:
+        new = [after & ~before for before, after in zip(base.samples, module.samples, strict=True)]
+        counts.append(sum(mask.bit_count() for mask in new) if command.weight else 0)
+        for epoch, mask in enumerate(new if command.weight else ()):
+            merged = merged.trained_on(epoch, mask)
+    for (_, command, *_), count in zip(parts, counts, strict=True):
+        assert abs(command.weight - count / sum(counts)) < 1e-9, "a weight is not a share"
+    return lambda model, state: (merged, state)
+
+
+def _received(parts, command):
+    _, sent, model, _, state = parts[command.source]
+    assert sent.model >= command.model and sent.state >= command.state
+    return lambda own_model, own_state: (
+        model if command.model else own_model,
+        state if command.state else own_state,
+    )

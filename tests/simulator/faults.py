@@ -1,0 +1,167 @@
+"""Random runs, with faults aimed at every kind of message."""
+
+import random
+
+from paceline._protocol import messages as m
+
+from simulator.scenario import Script, make_job
+from simulator.world import World
+
+HEARTBEAT_TIMEOUT_S = 5.0
+
+# Aiming at messages puts faults into the narrow gaps of a round, which a random time would miss.
+_TRIGGERS = {
+    m.Hello: 4,
+    m.Window: 30,
+    m.Arrival: 40,
+    m.Reduce: 30,
+    m.Transfer: 6,
+    m.Done: 30,
+    m.Commit: 40,
+    m.Proceed: 20,
+    m.Chunk: 8,
+    m.Save: 4,
+    m.Saved: 4,
+    m.Finish: 2,
+}
+
+
+class FaultPlan:
+    """A few bursts of faults, and then calm. Some worker that holds a model is always spared."""
+
+    def __init__(self, world, rng):
+        self._world, self._rng = world, rng
+        self._next_rank = world.launched
+        self._doomed = set()
+        for _ in range(rng.randint(1, 6)):
+            kind = rng.choice(list(_TRIGGERS))
+            world.on(kind, self._burst, nth=rng.randint(1, _TRIGGERS[kind]))
+        world.on(_Last(), self._burst, nth=rng.randint(1, 4 * world.launched))
+
+    def _burst(self, worker):
+        self._strike(worker)
+        while self._rng.random() < 0.4:
+            delay_s = self._rng.choice([0.0002, 0.002, 0.05, 0.6, 3]) * self._rng.random()
+            self._world.later(delay_s, self._strike, None)
+
+    def _strike(self, worker):
+        world, rng = self._world, self._rng
+        alive = [each for each in world.workers if each.alive]
+        if not alive:
+            return
+        if worker not in alive or rng.random() < 0.4:
+            worker = rng.choice(alive)
+        fault = rng.choice(
+            ["kill", "respawn", "preempt", "freeze", "pause", "delay", "cut", "join", "coordinator"]
+        )
+        if fault in ("kill", "respawn", "preempt", "freeze") and not self._can_spare(worker):
+            fault = "coordinator"
+        if fault in ("delay", "cut") and worker.link is None:
+            return
+        world.faults[fault] += 1
+        match fault:
+            case "kill" | "respawn":
+                world.kill(worker)
+                if fault == "respawn":
+                    world.later(rng.uniform(0.5, 2), world.spawn, worker.rank)
+            case "preempt":
+                self._doomed.add(worker)
+                world.preempt(worker)
+            case "freeze":
+                world.freeze(worker, HEARTBEAT_TIMEOUT_S * rng.uniform(0.5, 4))
+            case "pause":
+                world.freeze(worker, rng.uniform(0, 1))
+            case "delay":
+                world.delay(worker.link, rng.uniform(0, 1))
+            case "cut":
+                world.cut(worker.link)
+            case "join":
+                world.spawn(self._next_rank)
+                self._next_rank += 1
+            case "coordinator":
+                world.kill_coordinator(rng.uniform(0.05, 2))
+
+    def _can_spare(self, victim):
+        ended = self._world.ended
+        return any(
+            worker is not victim
+            and (not ended or worker.identity in ended.finishers)
+            and worker.alive
+            and worker.link
+            and not worker.link.cut
+            and worker.progress
+            and worker not in self._doomed
+            and worker.frozen_until < self._world.now - 1
+            for worker in self._world.workers
+        )
+
+
+class _Last:
+    """Matches the messages of the shutdown."""
+
+    def __instancecheck__(self, message):
+        return isinstance(message, m.Commit) and message.progress.stage == "done"
+
+
+def random_run(seed, *, faults, workers=None):
+    """One run with everything drawn from the seed. It must complete, with every promise kept."""
+    rng = random.Random(seed)
+    workers = workers or rng.choice([1, 2, 2, 3, 3, 4, 5, 8])
+    settings = rng.choice([{}] * 5 + [{"policy": "sync"}, {"max_lead": rng.randint(0, 5)}])
+    steps = rng.choice([1, 2, workers, 40, 150] + [60 * workers] * (not settings))
+    batch_size, accumulate = rng.randint(1, 5), rng.choice([1, 1, 3])
+    job = make_job(
+        steps * batch_size * accumulate - rng.randrange(batch_size * accumulate),
+        batch_size=batch_size,
+        accumulate=accumulate,
+        epochs=rng.randint(1, 4),
+        heartbeat_timeout=HEARTBEAT_TIMEOUT_S,
+        **settings,
+    )
+    script = _random_script(rng, eventful=faults)
+    world = World(job, workers, script, seed=seed, exchange_s=rng.choice([0.001, 0.01, 0.1]))
+    if faults:
+        FaultPlan(world, rng)
+    try:
+        world.run()
+        assert world.ended.status == 0, world.ended.reason
+    except Exception as error:
+        error.add_note(f"to replay: random_run({seed}, faults={faults}, workers={workers})")
+        raise
+    return world
+
+
+def _random_script(rng, *, eventful):
+    speeds = {}
+
+    def step_s(worker):
+        if worker not in speeds or rng.random() < 0.01:
+            speeds[worker] = 0.01 * 8 ** rng.random()
+        hiccup_s = rng.uniform(2, 12) if eventful and rng.random() < 0.001 else 0.0
+        return speeds[worker] * rng.uniform(0.8, 1.2) + hiccup_s
+
+    def sometimes(chance, most):
+        left = [most if eventful and rng.random() < 0.3 else 0]
+
+        def happens(worker):
+            hit = left[0] > 0 and rng.random() < chance
+            left[0] -= hit
+            return hit
+
+        return happens
+
+    slow, evaluates = sometimes(0.3, 3), rng.choice([0, 0.7, 1])
+    return Script(
+        step_s=step_s,
+        startup_s=lambda worker: rng.uniform(0, 0.5),
+        top_s=lambda worker: rng.uniform(2, 8) if slow(worker) else 0.001,
+        bottom_s=lambda worker: rng.uniform(2, 8) if slow(worker) else 0.001,
+        edits_at_top=sometimes(0.4, 4),
+        edits_at_bottom=sometimes(0.4, 4),
+        evaluates=lambda worker: rng.random() < evaluates,
+        makes_nan=sometimes(0.02, 3),
+        breaks=sometimes(0.003, 1),
+        stops=sometimes(0.001, 1),
+        cannot_save=sometimes(0.5, 3),
+        lookahead=rng.choice([0, 4]),
+    )

@@ -1,0 +1,37 @@
+"""What the simulated workers are asked to do, and how they behave."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from paceline._protocol.job import Data, Job, Recipe
+from paceline._protocol.settings import parse_settings
+
+
+def make_job(samples, *, batch_size=1, accumulate=1, epochs=1, **settings):
+    recipe = Recipe(data=Data(samples=samples, batch_size=batch_size), accumulate=accumulate)
+    return Job(recipe=recipe, epochs=epochs, settings=parse_settings(settings))
+
+
+def _never(*_):
+    return False
+
+
+@dataclass
+class Script:
+    """Each function takes the worker, which has `rank`, `epoch`, `is_primary` and `now`."""
+
+    step_s: Callable = lambda worker: 0.01
+    startup_s: Callable = lambda worker: 0.0
+    top_s: Callable = lambda worker: 0.0  # Time in the code before an epoch's batch loop,
+    bottom_s: Callable = lambda worker: 0.0  # and after it.
+    edits_at_top: Callable = _never
+    edits_at_bottom: Callable = _never
+    evaluates: Callable = _never
+    makes_nan: Callable = _never  # These three are asked after every step.
+    breaks: Callable = _never
+    stops: Callable = _never
+    cannot_save: Callable = _never
+    drift: Callable = lambda worker: 0.01
+    gpu: Callable = lambda worker: None
+    validation_batches: int = 23
+    lookahead: int = 0

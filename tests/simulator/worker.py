@@ -1,0 +1,224 @@
+"""A simulated worker: a generator that follows the protocol as the real one does.
+
+It yields a number to be busy for that long, or None to wait until something wakes it.
+"""
+
+from collections import deque
+from dataclasses import replace
+
+from paceline._protocol import messages as m
+from paceline._protocol import spans, standing
+from paceline._protocol.progress import OVER, START, Progress, closing, opening, training
+
+from simulator.oracle import Model, bits
+
+
+class Dismissed(Exception):
+    pass
+
+
+class SimWorker:
+    def __init__(self, world, rank, pid, job, *, joiner):
+        self.world, self.rank, self.job, self.script = world, rank, job, world.script
+        self.identity = m.Worker(rank, "sim", pid, gpu=world.script.gpu(self))
+        self.model = self.module = Model((0,) * job.epochs)
+        self.progress = None if joiner else Progress(seed=0)
+        self.history = ()
+        self.state = 0
+        self.standing = m.Standing(progress=self.progress, arrival=m.Arrival(awaits=START))
+        self.link = None
+        self.alive = True
+        self.outcome = None  # The Finish or Dismiss that ended it.
+        self.frozen_until = 0.0
+        self.asleep = False
+        self.inbox = deque()
+        self.results = {}  # Of collectives, by exchange.
+        self.epoch = -1
+        self.is_primary = False
+        self.steps = 0
+        self.windows = []  # (epoch, steps, seconds) for each.
+        self.evaluated = []  # How many batches it scored in each call.
+        self._staged = None
+        self._left_epoch, self._stop, self._audit = None, False, False
+        self.life = self._live()
+
+    @property
+    def now(self):
+        return self.world.now
+
+    def hello(self):
+        return m.Hello(self.identity, self.job, self.standing, self.script.lookahead)
+
+    def send(self, message):
+        self.standing = standing.after(self.standing, message)
+        self.world.upload(self, message)
+
+    def receive(self, message):
+        self.standing = standing.after(self.standing, message)
+        if isinstance(message, m.Save) and message.at_once:
+            self._save(message)
+        elif not isinstance(message, m.Heartbeat | m.Welcome):
+            self.inbox.append(message)
+
+    def _live(self):
+        try:
+            yield self.script.startup_s(self)
+            self.world.connect(self)
+            yield from self._obey()
+            metrics = {}
+            while (
+                go := (yield from self._meet(opening(self.epoch + 1), metrics))
+            ).epoch is not None:
+                self.epoch = go.epoch
+                metrics = yield from self._epoch()
+            self.outcome = yield from self._meet(OVER)
+        except Dismissed as dismissed:
+            self.outcome = dismissed.args[0]
+
+    def _epoch(self):
+        script = self.script
+        yield script.top_s(self)
+        if script.edits_at_top(self) and self.progress.place < training(self.epoch):
+            self._edit("top")
+        release = yield from self._meet(training(self.epoch))
+        while isinstance(release, m.Window):
+            release = yield from self._window(release)
+        metrics = {}
+        if script.evaluates(self):
+            metrics = yield from self._evaluate()
+        yield script.bottom_s(self)
+        if script.edits_at_bottom(self):
+            self._edit("bottom")
+        self.state += self.is_primary
+        return metrics if self.progress.place == closing(self.epoch) else {}
+
+    def _edit(self, where):
+        self.module = replace(self.module, edits=(*self.module.edits, (self.epoch, where)))
+
+    def _window(self, window):
+        assert self.progress.place == training(self.epoch), "a window for another epoch"
+        grain, began = self.job.recipe.grain, self.now
+        available = min(window.steps, spans.pieces(window.lease, grain))
+        assert available, "a window with nothing to do"
+        steps, nan, left = 0, False, False
+        while steps < available:
+            yield self.script.step_s(self)
+            steps += 1
+            self.steps += 1
+            nan |= self.script.makes_nan(self)
+            left = self.script.breaks(self)
+            self._stop |= self.script.stops(self)
+            step_s = (self.now - began) / steps
+            ends_s = self.now - began + step_s - step_s / max(window.pace, 2)
+            late = window.deadline_s is not None and ends_s > window.deadline_s
+            if left or self._stop or self.inbox or late:
+                break
+        if left or self._stop:
+            self.world.oracle.cut_short.add(self.epoch)
+            self.world.oracle.stopped |= self._stop
+            self._left_epoch = self.epoch if left else self._left_epoch
+        pieces = [
+            (at, min(at + grain, end))
+            for start, end in window.lease
+            for at in range(start, end, grain)[:steps]
+        ]
+        trained = spans.join(pieces[:steps])
+        self.windows.append((self.epoch, steps, self.now - began))
+        if not nan:
+            self.module = self.module.trained_on(self.epoch, bits(trained))
+        size = float(spans.size(trained))
+        work = m.Work(
+            trained=trained,
+            busy_s=self.now - began,
+            step_s=step_s,
+            warm=self.steps > 1,
+            sums={"one": (size, size)},
+            non_finite="weight" if nan else None,
+            drift=self.script.drift(self),
+        )
+        awaits = closing(self.epoch) if left else training(self.epoch)
+        return (yield from self._arrive(awaits, work=work))
+
+    def _evaluate(self):
+        batches, key, scored = self.script.validation_batches, f"epoch {self.epoch}", 0
+        self.send(m.Ask(key, batches))
+        while isinstance(reply := (yield from self._obey()), m.Chunk):
+            chunk = range(reply.start, reply.end)
+            yield len(chunk) * self.script.step_s(self)
+            scored += len(chunk)
+            sums = {"val": (float(sum(batch**2 for batch in chunk)), float(len(chunk)))}
+            self.send(m.Ask(key, batches, reply.start, sums))
+        assert reply.means == {"val": sum(batch**2 for batch in range(batches)) / batches}
+        self.evaluated.append(scored)
+        return reply.means
+
+    def _meet(self, awaits, metrics=None):
+        edited = self.module != self.model
+        interlude = m.Interlude(edited=edited, state_digest=self.state, metrics=metrics or {})
+        return (yield from self._arrive(awaits, interlude=interlude))
+
+    def _arrive(self, awaits, **news):
+        digest, self._audit = hash(self.model) if self._audit else None, False
+        news |= {"left_epoch": self._left_epoch, "stop": self._stop, "model_digest": digest}
+        self.send(m.Arrival(awaits=awaits, **news))
+        return (yield from self._obey())
+
+    def _obey(self):
+        while True:
+            while not self.inbox:
+                yield None
+            match message := self.inbox.popleft():
+                case m.Reduce() | m.Transfer():
+                    yield from self._exchange(message)
+                case m.Commit():
+                    self._commit(message)
+                case m.Save():
+                    self._save(message)
+                case m.Leave():
+                    self.send(message)
+                case m.Dismiss():
+                    raise Dismissed(message)
+                case m.Chunk() | m.Evaluated():
+                    return message
+                case m.Window() | m.Proceed() | m.Finish():
+                    self.is_primary = message.cohort.primary == self.rank
+                    if isinstance(message, m.Window):
+                        self.module = self.model
+                    assert self.module.samples == self.model.samples, (
+                        "it is not the committed model"
+                    )
+                    return message
+
+    def _exchange(self, command):
+        def superseded():
+            return any(not isinstance(item, m.Leave | m.Close) for item in self.inbox)
+
+        self._staged = None
+        if superseded():
+            return
+        self.world.collectives.enter(self, command)
+        while command.exchange not in self.results:
+            if superseded():
+                return
+            yield None
+        result = self.results.pop(command.exchange)
+        if isinstance(result, str):
+            self.send(m.Broken(command.exchange, result))
+        else:
+            self._staged = result
+            self.send(m.Done(command.exchange))
+
+    def _commit(self, commit):
+        if commit.action == "apply":
+            self.model, self.state = self._staged(self.model, self.state)
+        elif commit.action == "adopt":
+            self.model = self.module
+        self.module, self._staged, self._audit = self.model, None, commit.audit
+        self.progress = commit.progress
+        self.history = self.history[: commit.history_from] + commit.history
+        self.world.oracle.committed(self.progress, self.model)
+
+    def _save(self, save):
+        error = "No space left on device" if self.script.cannot_save(self) else None
+        saved = m.Saved(save.request, self.progress.round, save.reason, "path", error)
+        self.world.later(0.05, self.send, saved, owner=self)

@@ -1,0 +1,178 @@
+"""Starts the real command, and watches it as a user would: by its output and its run folder."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import torch
+
+SCRIPTS = Path(__file__).parent.parent / "scripts"
+PATIENCE_S = 120  # Only a hang takes this long.
+
+_MARK = "PACELINE_TEST_JOB"
+
+
+def wait_for(condition, what, patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+class Job:
+    """One command, run in `home`. All of its descendants inherit a mark in their environment."""
+
+    def __init__(self, home, command, env=None, folder="run", more_path=None):
+        self.home, self.folder = home, home / folder
+        self._mark = uuid.uuid4().hex
+        self._out, self._err = home / f"{self._mark}.out", home / f"{self._mark}.err"
+        self._earlier_lines = len(self._log_lines())
+        path = os.pathsep.join(str(each) for each in (SCRIPTS, more_path) if each)
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+        environment |= {_MARK: self._mark, **(env or {})}
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(
+                [str(word) for word in command],
+                cwd=home,
+                env={name: value for name, value in environment.items() if value is not None},
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+                # A test runner in the background has Ctrl-C ignored, and would pass that on.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+
+    @property
+    def out(self):
+        return self._out.read_text()
+
+    @property
+    def err(self):
+        return self._err.read_text()
+
+    def finish(self, status=0):
+        """Wait for the end, and check the status and that no process is left."""
+        try:
+            code = self.process.wait(PATIENCE_S)
+        except subprocess.TimeoutExpired:
+            code = "a hang"
+        assert code == status, f"got {code}\n{self.out}\n{self.err}"
+        wait_for(lambda: not self.processes(), "the run's processes to end", patience_s=10)
+        return self
+
+    def records(self, type_=None, /, **fields):
+        """Those that this command added to the folder's log."""
+        return [
+            record
+            for record in map(json.loads, self._log_lines()[self._earlier_lines :])
+            if type_ in (None, record["type"]) and fields.items() <= record.items()
+        ]
+
+    def _log_lines(self):
+        log = self.folder / "records.jsonl"
+        return log.read_text().split("\n")[:-1] if log.exists() else []
+
+    def wait_for(self, condition, what):
+        def met_or_dead():
+            ended = self.process.poll() is not None
+            result = condition()
+            assert result or not ended, f"it ended before {what}\n{self.out}\n{self.err}"
+            return result
+
+        return wait_for(met_or_dead, what)
+
+    def wait_for_record(self, type_, count=1, /, **fields):
+        what = f"{count} {type_} records with {fields}"
+        self.wait_for(lambda: len(self.records(type_, **fields)) >= count, what)
+        return self.records(type_, **fields)[count - 1]
+
+    def wait_for_work(self, *ranks):
+        """Wait for a new commit with samples from each of these ranks."""
+        seen = len(self.records("round"))
+
+        def worked():
+            rounds = self.records("round")[seen:]
+            return {s["rank"] for r in rounds for s in r["shares"] if s["samples"]} >= set(ranks)
+
+        self.wait_for(worked, f"work from ranks {ranks}")
+
+    def pid(self, rank):
+        entered = [r["worker"] for r in self.records("entered") if r["worker"]["rank"] == rank]
+        return entered[-1]["pid"]
+
+    def coordinators(self):
+        return [p for p in self.processes() if "paceline._transport.server" in _command(p)]
+
+    def processes(self):
+        def is_ours(process):
+            try:
+                return process.environ().get(_MARK) == self._mark
+            except psutil.Error:
+                return False
+
+        return [process for process in psutil.process_iter() if is_ours(process)]
+
+    def results(self):
+        """What each worker that got past the `with` block passed to `report`, by rank."""
+        paths = self.home.glob(f"result-{self._mark}-*.pt")
+        results = [torch.load(path, weights_only=True) for path in paths]
+        return {result["rank"]: result for result in sorted(results, key=lambda r: r["rank"])}
+
+    def kill(self):
+        for process in self.processes():
+            try:
+                process.kill()
+            except psutil.NoSuchProcess:
+                continue
+        self.process.wait()
+
+
+class Jobs:
+    """The `jobs` fixture."""
+
+    def __init__(self, home):
+        self.home = home
+        self.started = []
+
+    def script(self, body, name="train.py"):
+        path = self.home / name
+        path.write_text("from kit import *\n" + textwrap.dedent(body))
+        return path
+
+    def start(self, *command, **options):
+        self.started.append(Job(self.home, command, **options))
+        return self.started[-1]
+
+    def paceline(self, *arguments, **options):
+        return self.start(sys.executable, "-m", "paceline", *arguments, **options)
+
+    def run(self, workers, *arguments, **options):
+        devices = ",".join(["cpu"] * workers)
+        folder = options.get("folder", "run")
+        return self.paceline("run", "--devices", devices, "--dir", folder, *arguments, **options)
+
+    def alone(self, *arguments, env=None):
+        return self.start(sys.executable, *arguments, env={"PACELINE_DIR": "run", **(env or {})})
+
+    def touch(self, name):
+        (self.home / name).touch()
+
+    def close(self):
+        for job in self.started:
+            job.kill()
+
+
+def _command(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
