@@ -12,6 +12,7 @@ import pytest
 
 from paceline._folder import find_door
 from paceline._transport import frames
+
 from support.checks import assert_exactly_once
 
 

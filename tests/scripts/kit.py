@@ -2,14 +2,13 @@
 
 import json
 import os
-import signal
 import sys
 import time
+import types
 from pathlib import Path
 
 import torch
 from torch import nn
-from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
@@ -19,6 +18,12 @@ __all__ = [
     *("paceline", "regression", "report", "signal", "sys", "time", "torch", "train_cells"),
     "wait_until",
 ]
+
+# The first optimizer imports torch's compiler, which nearly doubles a worker's start-up. No script
+# here compiles, and the demo's and the example's tests run with the real one.
+torch._dynamo = sys.modules["torch._dynamo"] = types.ModuleType("torch._dynamo")
+torch._dynamo.disable = lambda function, *_, **__: function
+torch._dynamo.graph_break = lambda: None
 
 # For tests in which workers must differ before there is a Run to ask.
 RANK = json.loads(os.environ.get("PACELINE_TICKET", '{"rank": 0}'))["rank"]

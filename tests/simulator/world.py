@@ -41,7 +41,7 @@ class World:
         self.launched = workers
         self._queue, self._order = [], itertools.count()
         self._links, self._members = {}, set()
-        self._term, self._coordinator = -1, None
+        self._term, self._coordinator, self._paused_until = -1, None, 0.0
         self._start_coordinator(range(workers))
         for rank in range(workers):
             self.spawn(rank, joiner=False, job=(jobs or {}).get(rank))
@@ -190,6 +190,11 @@ class World:
 
     def handle(self, event):
         coordinator = self._coordinator
+        if self.now < self._paused_until:
+            heapq.heappush(
+                self._queue, (self._paused_until, next(self._order), None, self.handle, (event,))
+            )
+            return
         for effect in coordinator.handle(event, self.now) if coordinator else ():
             if self._coordinator is not coordinator:
                 return  # It died with the rest unsent.
@@ -213,6 +218,11 @@ class World:
             if link.worker.link is link:
                 self._carry(link, "down", self._at_worker, link, None)
         self.later(outage_s, self._restart_coordinator)
+
+    def pause_coordinator(self, duration_s):
+        """When it wakes, its timer fires before it reads what has piled up."""
+        self._paused_until = self.now + duration_s
+        self.later(duration_s, self.handle, e.Tick())
 
     def _restart_coordinator(self):
         alive = {worker.identity for worker in self.workers if worker.alive}

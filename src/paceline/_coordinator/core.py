@@ -32,7 +32,8 @@ class Coordinator:
         self._expected = set(expected)
         self._out = Outbox(term)
         self._folder: str | None = None
-        self._early_exits: list[e.Exited] = []
+        self._term = term
+        self._early: list[e.Exited | e.Halt] = []  # They came before any worker did.
         self._run: Membership | None = None
         self.ended = ended
         self._heartbeat_s = 1.0
@@ -75,12 +76,12 @@ class Coordinator:
                 self._out.alert("undelivered", text, member.rank)
             case e.Exited(rank, pid, how) if run:
                 run.exited(rank, pid, how)
-            case e.Exited():
-                self._early_exits.append(event)
             case e.Halt(status, reason) if run:
                 run.course.halt(status, reason)
-            case e.Halt(status, reason):
+            case e.Halt(status, reason) if self._term == 0 or self._folder is None:
                 self._end(records.Ended(status, reason))
+            case e.Exited() | e.Halt():
+                self._early.append(event)
             case e.Tick():
                 self._out.flush_alerts()
                 if run:
@@ -112,8 +113,8 @@ class Coordinator:
         self._out.emit(records.Opened(self._folder, first.job.settings))
         self._heartbeat_s = first.job.settings.heartbeat_interval_s
         self._run = Membership(self._out, first, self._folder, self._expected, self._launched)
-        for exited in self._early_exits:
-            self._run.exited(exited.rank, exited.pid, exited.how)
+        for event in self._early:
+            self._dispatch(event)
         return self._run
 
     def _beat(self, run: Membership) -> None:

@@ -148,7 +148,7 @@ class Membership:
 
     def _form(self) -> bool:
         formation = self._formation
-        if formation.missing and not self.course.ending:
+        if formation.missing and (formation.after_restart or not self.course.ending):
             if not formation.is_overdue(self._out.now):
                 return False
             if not formation.after_restart:

@@ -298,11 +298,13 @@ class Rounds:
         self, round_: _Round, good: Mapping[Member, Work], sync_s: float, drift: float | None
     ) -> str | None:
         step_s = {m: m.speed.step_s for m in good if m.speed.warm and m.speed.step_s}
-        if self._job.settings.policy == "sync" or len(step_s) < len(good):
+        settings = self._job.settings
+        calibrating = not settings.lockstep and round_.plan and round_.plan.expected_s is None
+        if settings.policy == "sync" or calibrating or len(step_s) < len(good):
             return None
         anchor_s = max(step_s.values())
         waiting_s = 0.0
-        if not self._job.settings.lockstep:
+        if not settings.lockstep:
             # Steps do not end together. That costs up to one step a round, which a longer window
             # spreads thinner. Any wait beyond it would only grow with the window.
             longest_s = max(work.busy_s for work in good.values())

@@ -12,6 +12,7 @@ from paceline._protocol.errors import UsageError
 
 Backend = Literal["gloo", "nccl"]
 
+_MOST = 2**31
 _YEAR_S = 365 * 86_400
 _Seconds = Annotated[float, Meta(gt=0, le=_YEAR_S)]
 _Ratios = Annotated[tuple[Annotated[float, Meta(ge=1e-6, le=1e9)], ...], Meta(min_length=1)]
@@ -45,7 +46,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
         bool, _about("Keep the window from growing while workers drift apart", "true or false")
     ] = True
     max_lead: Annotated[
-        Annotated[int, Meta(ge=0)] | None,
+        Annotated[int, Meta(ge=0, le=_MOST)] | None,
         _about("Most steps a worker may do beyond the slowest in a window", "a count from 0"),
     ] = None
     speed_hints: Annotated[
@@ -55,10 +56,12 @@ class Settings(Struct, frozen=True, omit_defaults=True):
         _Ratios | None, _about("Fixed shares of the work by rank, whatever the speeds", _RATIOS)
     ] = None
     min_workers: Annotated[
-        int, Meta(ge=1), _about("Save and stop when fewer workers remain", "a count from 1")
+        int,
+        Meta(ge=1, le=_MOST),
+        _about("Save and stop when fewer workers remain", "a count from 1"),
     ] = 1
     max_failures: Annotated[
-        Annotated[int, Meta(ge=0)] | Annotated[float, Meta(ge=0, lt=1)] | None,
+        Annotated[int, Meta(ge=0, le=_MOST)] | Annotated[float, Meta(ge=0, lt=1)] | None,
         _about(
             "Save and stop when more workers than this have been lost",
             "a count, or a fraction below 1 of the workers launched",
@@ -82,7 +85,9 @@ class Settings(Struct, frozen=True, omit_defaults=True):
         _Seconds, _about("Time between checkpoints within an epoch", _SECONDS)
     ] = 600.0
     keep_checkpoints: Annotated[
-        int, Meta(ge=1), _about("How many of the newest checkpoints to keep", "a count from 1")
+        int,
+        Meta(ge=1, le=_MOST),
+        _about("How many of the newest checkpoints to keep", "a count from 1"),
     ] = 3
 
     @property

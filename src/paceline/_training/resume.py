@@ -29,6 +29,7 @@ def resume(replica: Replica, job: Job) -> Findings:
             damage.append(f"checkpoint {path} is damaged: {error}")
             continue
         _check_same_job(job, manifest, path)
+        replica.weights.check_fits(parts["weights"], f"the checkpoint {path}")
         replica.load(parts)
         randomness.load(parts["random"], replica.weights.device)
         progress = replica.progress = _reopened(manifest.progress, job.epochs)

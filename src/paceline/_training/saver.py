@@ -22,6 +22,7 @@ class Saver:
         self._answer = answer
         self._lock = threading.Lock()
         self._next: tuple[Save, checkpoint.Snapshot] | None = None
+        self._newest_request = 0
         self._writer: threading.Thread | None = None
 
     def save(self, save: Save) -> None:
@@ -32,7 +33,10 @@ class Saver:
             self._answer(self._outcome(save, self._replica.progress.round, error))
             return
         with self._lock:
-            self._next = save, snapshot
+            # A request that skipped the inbox can overtake an older one, and must not be displaced.
+            if save.request < self._newest_request:
+                return
+            self._newest_request, self._next = save.request, (save, snapshot)
             if self._writer is None:
                 self._writer = threading.Thread(
                     target=self._write_all, name="paceline-saver", daemon=True

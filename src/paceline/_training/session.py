@@ -226,7 +226,7 @@ class Session:
             return None
         received = transfer.receive(self._exchange, command.source, replica.weights.device)
         if command.model:
-            replica.weights.check_fits(received["weights"])
+            replica.weights.check_fits(received["weights"], "the run")
         return functools.partial(replica.load, received, **parts)
 
     def _commit(self, commit: m.Commit) -> None:

@@ -56,7 +56,7 @@ class Weights:
     def restore(self) -> None:
         slots = slots_of(self._model)
         if not self._has_layout(slots):
-            self._refuse_other_structure(tuple(map(str, slots)), self.signature)
+            self._refuse_other_structure(tuple(map(str, slots)), self.signature, "the run")
             self._rebind(slots)
         for lane in self._lanes.values():
             lane.restore()
@@ -154,15 +154,16 @@ class Weights:
             "velocity": velocity,
         }
 
-    def check_fits(self, exported: Mapping[str, Any]) -> None:
+    def check_fits(self, exported: Mapping[str, Any], source: str) -> None:
         theirs = {name: describe(t.dtype, t.shape) for name, t in exported["values"].items()}
         self._refuse_other_structure(
             tuple(map(str, slots_of(self._model))),
             tuple(f"{name}: {kind}" for name, kind in theirs.items()),
+            source,
         )
 
     def load(self, exported: Mapping[str, Any]) -> None:
-        self.check_fits(exported)
+        """Take on what has passed `check_fits`."""
         slots = slots_of(self._model)
         for slot in slots:
             _overwrite(slot.values, real(exported["values"][slot.name]))
@@ -220,10 +221,12 @@ class Weights:
             passive.slot = by_name[passive.slot.name]
 
     @staticmethod
-    def _refuse_other_structure(ours: tuple[str, ...], theirs: tuple[str, ...]) -> None:
+    def _refuse_other_structure(
+        ours: tuple[str, ...], theirs: tuple[str, ...], source: str
+    ) -> None:
         for difference in list_differences("another model", ours, theirs):
             raise UsageError(
-                f"{difference.explain('this worker', 'the run')}. A change of structure, such as "
+                f"{difference.explain('this worker', source)}. A change of structure, such as "
                 "torch.nn.utils.prune makes, must be made by every worker, and made again before "
                 "Run by a script that resumes or joins"
             )

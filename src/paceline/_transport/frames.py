@@ -141,7 +141,9 @@ def _greeting() -> bytes:
 
 
 def _mac(key: bytes, prefix: bytes, body: bytes) -> bytes:
-    return hmac.digest(key, prefix + body, "sha256")
+    # Not `hmac.digest`: it lets go of the GIL while it holds OpenSSL's locks, and a loader
+    # process forked at that moment would inherit them locked.
+    return hmac.new(key, prefix + body, "sha256").digest()
 
 
 def _too_large(size_bytes: int) -> str:

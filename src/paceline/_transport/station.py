@@ -7,7 +7,7 @@ from paceline._coordinator import events as e
 from paceline._coordinator.core import Coordinator
 from paceline._folder import RunFolder
 from paceline._monitor.log import RecordLog
-from paceline._protocol.errors import USAGE_STATUS, UsageError
+from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, UsageError
 from paceline._protocol.messages import Hello
 from paceline._protocol.records import Record, Started
 from paceline._protocol.ticket import Door
@@ -29,10 +29,11 @@ class Station:
         self._script = script
         self._publish = publish
         self._door = door
-        self._inherited = folder
         self._folder: RunFolder | None = None
         self._log: RecordLog | None = None
         self._log_works = True
+        if folder:
+            self._decide(self._claim(folder, resume=True, again=True))
 
     @property
     def ended(self) -> bool:
@@ -42,7 +43,9 @@ class Station:
         """Pass on an event, deal with the records, and return what is left for the links."""
         match event:
             case e.Received(message=Hello() as hello) if not (self._folder or self.ended):
-                return self._decide(self._claim(hello)) + self._decide(event)
+                # The script may name the folder, so it is known only when a worker is here.
+                job, ours = hello.job, hello.standing.folder
+                self._decide(self._claim(ours or job.dir, resume=job.resume, again=bool(ours)))
         return self._decide(event)
 
     def close(self) -> None:
@@ -53,20 +56,15 @@ class Station:
         self._folder = self._log = None
         self._closed = True
 
-    def _claim(self, first: Hello) -> e.Housed | e.Halt:
-        """The script may name the folder, so it is known only when the first worker is here."""
-        ours = self._inherited or first.standing.folder
-        resume = first.job.resume or ours is not None
+    def _claim(self, path: str | None, *, resume: bool, again: bool) -> e.Housed | e.Halt:
         try:
-            self._folder = RunFolder.claim(ours or first.job.dir, self._script, resume=resume)
-            if self._door:
+            self._folder = RunFolder.claim(path, self._script, resume=resume or again)
+            if self._door and not again:
                 self._folder.open_door(self._door)
         except UsageError as error:
-            return e.Halt(USAGE_STATUS, str(error))
+            return e.Halt(FAILED_STATUS if again else USAGE_STATUS, str(error))
         except OSError as error:
-            if ours is None:
-                return e.Halt(USAGE_STATUS, f"cannot write {error.filename}: {error.strerror}")
-        assert self._folder is not None
+            return e.Halt(USAGE_STATUS, f"cannot write in {path or 'runs'}: {error.strerror}")
         self._log = RecordLog(self._folder.path)
         return e.Housed(str(self._folder.path))
 

@@ -1,0 +1,58 @@
+"""These need GPUs, and skip without them."""
+
+import pytest
+import torch
+
+from support.checks import assert_one_model
+
+SCRIPT = """
+    model = nn.Sequential(nn.Linear(6, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Linear(512, 1))
+    model.small = nn.Parameter(torch.ones(9, dtype=torch.bfloat16))
+    optimizer = torch.optim.Adam(model.parameters())
+    loader = DataLoader(regression(6400), 16, shuffle=True, num_workers=1, pin_memory=True)
+    with paceline.Run(model, optimizer, loader, epochs=3) as run:
+        for epoch in run.epochs():
+            for x, y in epoch:
+                assert x.device == model.small.device == run.device
+                if sys.argv[1:] == [str(run.rank)] and run.step > 500:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                loss = F.mse_loss(model(x) * model.small.float().mean(), y)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                if run.device.type == "cuda":
+                    torch.cuda.set_sync_debug_mode("error")
+                run.log(loss=loss)
+                if run.device.type == "cuda":
+                    torch.cuda.set_sync_debug_mode("default")
+            run.evaluate(lambda model, batch: {"val": F.mse_loss(model(batch[0]), batch[1])}, loader)
+    report(run, model)
+"""
+
+
+@pytest.mark.parametrize(
+    ("devices", "backend", "victim"),
+    [
+        ("cpu,cpu", "gloo", None),  # So that the script itself is tested everywhere.
+        ("cuda:0", None, None),
+        ("cuda:0,cpu", "gloo", None),
+        ("cuda:0,cuda:0,cpu", "gloo", 0),
+        ("cuda:0,cuda:1", "nccl", None),
+        ("cuda:0,cuda:1,cuda:2", "nccl", 0),
+    ],
+)
+def test_a_cohort_ends_with_one_trained_model(jobs, devices, backend, victim):
+    gpus = len({name for name in devices.split(",") if name != "cpu"})
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    script = jobs.script(SCRIPT)
+    job = jobs.paceline("run", "--devices", devices, "--dir", "run", script, victim).finish()
+
+    results = job.results()
+    assert len(results) == len(devices.split(",")) - (victim is not None)
+    assert_one_model(results)
+    first, _, last = next(iter(results.values()))["history"]
+    assert last["loss"] < first["loss"]
+    assert {alert["kind"] for alert in job.records("alert")} <= {"lost"}
+    carriers = [r["text"].split()[-1] for r in job.records("note") if "travel" in r["text"]]
+    assert carriers == ([backend] if backend else [])

@@ -1,0 +1,286 @@
+"""The checkpoint format, and its reader against files that are not what was written."""
+
+import hashlib
+import json
+import re
+import shutil
+import threading
+import tracemalloc
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from torch import nn
+
+import paceline
+from paceline import UsageError
+from paceline._protocol.messages import Save
+from paceline._training import checkpoint, trees
+from paceline._training.saver import Saver
+
+CPU = torch.device("cpu")
+FORMAT_1 = Path(__file__).parent.parent / "formats/1"
+FILES = ["model.safetensors", "training.safetensors", "checkpoint.json", "SHA256SUMS"]
+
+
+class Model(nn.Module):
+    def __init__(self, width=3):
+        super().__init__()
+        self.counts = nn.Parameter(torch.zeros(2, 30))
+        self.first, self.second = nn.Linear(width, width), nn.Linear(width, width)
+        self.second.weight = self.first.weight
+        self.norm = nn.BatchNorm1d(width)
+        self.small = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+        self.register_buffer("cache", torch.ones(2), persistent=False)
+
+
+def train(folder, *, stop_at=None, samples=30, width=3, epochs=2, notes=None, **options):
+    """`counts` falls by one each time that a sample is trained on. The format 1 folder is this
+    function's, with `stop_at=12`."""
+    model = Model(width)
+    others = [p for name, p in model.named_parameters() if name != "counts"]
+    optimizers = [torch.optim.SGD([model.counts], lr=1), torch.optim.Adam(others)]
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizers[1], [5, 15])
+    notes = {} if notes is None else notes
+    options = {"seed": 3, "scheduler": scheduler, "state": {"notes": notes}, **options}
+    with paceline.Run(
+        model, optimizers, range(samples), batch_size=3, epochs=epochs, dir=folder, **options
+    ) as run:
+        for epoch in run.epochs():
+            for batch in epoch:
+                (model.counts[epoch.index, batch].sum() + sum(p.sum() for p in others)).backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                run.log(sample=batch.double().mean(), odd=float("inf"))
+                notes["steps"] = notes.get("steps", 0) + 1
+                if run.step == stop_at:
+                    run.stop()
+    return model, optimizers[1], run
+
+
+def newest(folder):
+    return max(Path(folder).glob("checkpoints/*"))
+
+
+def reseal(path):
+    sums = (f"{hashlib.sha256((path / n).read_bytes()).hexdigest()}  {n}\n" for n in FILES[:3])
+    (path / "SHA256SUMS").write_text("".join(sums))
+
+
+def test_a_run_folder_of_format_1_opens_whole():
+    shutil.copytree(FORMAT_1, "run")
+    notes = {}
+    model, adam, run = train("run", resume=True, notes=notes)
+
+    assert (model.counts == -1).all() and notes == {"steps": 20}
+    assert adam.state[model.small]["step"] == 20
+    assert adam.param_groups[0]["lr"] == pytest.approx(1e-5)
+    assert run.history == [{"sample": pytest.approx(14.5), "odd": float("inf")}] * 2
+
+
+def test_the_model_file_loads_into_the_bare_module():
+    model, _, _ = train("run")
+    bare = Model()
+    bare.load_state_dict(load_file(newest("run") / "model.safetensors"), strict=True)
+
+    torch.testing.assert_close(bare.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert newest("run").name.endswith("-final")
+
+
+def test_a_finished_run_resumes_to_its_end_or_to_more_epochs(capsys):
+    train("run", epochs=1)
+    assert train("run", epochs=1, resume=True)[2].step == 10
+    assert "resuming at its end" in capsys.readouterr().out
+
+    assert (train("run", epochs=2, resume=True)[0].counts == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"samples": 29}, "other data: 29 samples, where the checkpoint"),
+        ({"width": 4}, "another model: first.weight: float32[4, 4], where the checkpoint"),
+        ({"seed": 4}, "this script has seed=4, where the checkpoint"),
+        ({"accumulate": 2}, "accumulate=2"),
+        ({"scheduler": None}, "another scheduler: none"),
+        ({"epochs": 1}, "this script has epochs=1"),
+        ({"resume": False}, "already holds a run"),
+    ],
+)
+def test_another_job_is_refused_by_name_and_loses_nothing(change, message):
+    train("run", stop_at=12)
+    with pytest.raises(UsageError, match=re.escape(message)):
+        train("run", **{"resume": True, **change})
+
+    assert (train("run", resume=True)[0].counts == -1).all()
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_damaged_checkpoint_falls_back_loudly(name, capsys):
+    train("run", stop_at=12)
+    damaged = newest("run")
+    (damaged / name).write_bytes((damaged / name).read_bytes()[:-9])
+
+    assert (train("run", resume=True)[0].counts == -1).all()
+    assert f"{damaged} is damaged" in capsys.readouterr().err
+
+
+def test_when_all_are_damaged_nothing_is_overwritten():
+    train("run", stop_at=12)
+    for path in Path("run").glob("checkpoints/*/model.safetensors"):
+        path.unlink()
+    before = sorted(Path("run").rglob("*"))
+
+    with pytest.raises(UsageError, match="No sound one is left"):
+        train("run", resume=True)
+    assert sorted(Path("run").rglob("*")) == before
+
+
+def test_a_later_format_is_refused_and_not_passed_over():
+    train("run")
+    manifest = newest("run") / "checkpoint.json"
+    manifest.write_text('{"format": 2}')
+    reseal(manifest.parent)
+
+    with pytest.raises(UsageError, match="has format 2"):
+        train("run", resume=True)
+
+
+fuzz = settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def copy_of_a_checkpoint():
+    shutil.rmtree("copy", ignore_errors=True)
+    return shutil.copytree(newest(FORMAT_1), Path("copy"))
+
+
+def mutated(data, content):
+    at = data.draw(st.integers(0, len(content) - 1))
+    flipped = (
+        content[:at] + bytes([content[at] ^ data.draw(st.integers(1, 255))]) + content[at + 1 :]
+    )
+    return data.draw(st.sampled_from([flipped, content[:at], content[:at] + b"\xff" * 8]))
+
+
+def read_in_bounded_memory(path):
+    tracemalloc.start()
+    try:
+        return checkpoint.read(path, CPU)
+    finally:
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak_bytes < 4 * 2**20
+
+
+@fuzz
+@given(st.sampled_from(FILES), st.data())
+def test_any_change_to_any_file_is_noticed(name, data):
+    path = copy_of_a_checkpoint()
+    before = (path / name).read_bytes()
+    after = mutated(data, before)
+    (path / name).write_bytes(after)
+
+    if after.splitlines() != before.splitlines() or name != "SHA256SUMS":
+        with pytest.raises(checkpoint.Damaged):
+            read_in_bounded_memory(path)
+
+
+def test_a_file_replayed_from_another_checkpoint_is_noticed():
+    path = copy_of_a_checkpoint()
+    shutil.copy(min(FORMAT_1.glob("checkpoints/*")) / "model.safetensors", path)
+
+    with pytest.raises(checkpoint.Damaged, match=r"model\.safetensors does not match"):
+        checkpoint.read(path, CPU)
+
+
+json_values = st.recursive(
+    st.none() | st.integers() | st.sampled_from(["tensor", "load", "O", "float32", "1" * 30]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["tensor", "array", "dict", "set", "bytes", "x"]), inner)
+    ),
+    max_leaves=6,
+)
+
+
+@fuzz
+@given(st.sampled_from(["format", "progress", "tensors", "tree", "history"]), json_values)
+def test_a_forged_manifest_is_data_or_is_refused(field, value):
+    path = copy_of_a_checkpoint()
+    manifest = json.loads((path / "checkpoint.json").read_text())
+    (path / "checkpoint.json").write_text(json.dumps(manifest | {field: value}))
+    reseal(path)
+
+    try:
+        _, parts = read_in_bounded_memory(path)
+    except (checkpoint.Damaged, UsageError):
+        return
+    assert trees.digest(parts["weights"]) == trees.digest(
+        checkpoint.read(newest(FORMAT_1), CPU)[1]["weights"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("checkpoint.json", b"[" * 100_000),
+        ("model.safetensors", (2**40).to_bytes(8, "little") + b"{}"),
+        ("training.safetensors", b""),
+    ],
+    ids=["deep", "huge header", "empty"],
+)
+def test_sealed_garbage_is_refused(name, content):
+    path = copy_of_a_checkpoint()
+    (path / name).write_bytes(content)
+    reseal(path)
+
+    with pytest.raises(checkpoint.Damaged, match="cannot be understood"):
+        read_in_bounded_memory(path)
+
+
+def test_an_oversize_manifest_is_refused_unread():
+    path = copy_of_a_checkpoint()
+    with (path / "checkpoint.json").open("wb") as file:
+        file.truncate(2**36)
+
+    with pytest.raises(checkpoint.Damaged, match="over the limit"):
+        read_in_bounded_memory(path)
+
+
+def test_state_comes_back_with_its_types():
+    values = {
+        "plain": [None, True, 2**70, -0.0, "é\ud800", b"\x00", Path("a/b"), float("-inf")],
+        ("a", 1): ({3, 4}, Counter({5: 2}), {"tensor": 0}),
+        7: [np.float32(1.5), np.float64(2.5), np.int64(3), np.bool_(True)],
+    }
+    arrays = {
+        "array": np.arange(6, dtype=np.uint16).reshape(2, 3).T,
+        "tensors": [torch.ones(2, 3).T, torch.tensor(1j), torch.empty(0, 2), torch.tensor([True])],
+    }
+    train("run", stop_at=1, notes=values | arrays)
+    notes = {}
+    train("run", resume=True, notes=notes)
+
+    assert repr({name: notes[name] for name in values}) == repr(values)
+    np.testing.assert_array_equal(notes["array"], arrays["array"], strict=True)
+    torch.testing.assert_close(notes["tensors"], arrays["tensors"], rtol=0, atol=0)
+
+
+def test_the_newest_request_is_answered_even_if_an_older_one_comes_after_it(monkeypatch):
+    _, _, run = train("run")
+    answers, go = [], threading.Event()
+    monkeypatch.setattr(checkpoint, "write", lambda *_: go.wait())
+    saver = Saver(run._replica, run._job, answers.append)
+    saver.folder = Path("run")
+    for request in (1, 3, 2):
+        saver.save(Save(request, "request"))
+    go.set()
+    saver.wait(60)
+
+    assert answers[-1].request == 3

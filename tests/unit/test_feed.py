@@ -1,0 +1,92 @@
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+
+from paceline._protocol.job import Recipe, recipe_differences
+from paceline._training.data import describe
+from paceline._training.feed import Feed, to_device
+
+CPU = torch.device("cpu")
+
+
+class Counted(Dataset):
+    def __init__(self):
+        self.loads = torch.zeros(100).share_memory_()
+        self.offset = 0
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        self.loads[index] += 1
+        if index == 99:
+            raise KeyError("a bad sample")
+        return index + self.offset
+
+
+def take(feed, count):
+    return [sample for _ in range(count) for sample in feed.next().tolist()]
+
+
+def test_prefetching_carries_over_and_a_revoked_tail_is_never_served():
+    data = Counted()
+    feed = Feed(DataLoader(data, num_workers=1, prefetch_factor=3), 2, CPU)
+    feed.begin(None, seed=0)
+    feed.plan([(0, 20)])
+    assert take(feed, 2) == [0, 1, 2, 3]
+    feed.plan([(4, 10), (96, 100)])
+    assert take(feed, 3) == [4, 5, 6, 7, 8, 9]
+    feed.plan([(50, 53)])
+    assert take(feed, 2) == [50, 51, 52]
+    feed.plan([(98, 100)])
+    with pytest.raises(KeyError, match="a bad sample"):
+        feed.next()
+    feed.close()
+
+    assert (data.loads[:10] == 1).all()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_loader_processes_start_anew_each_epoch_unless_persistent(persistent):
+    data = Counted()
+    feed = Feed(DataLoader(data, num_workers=1, persistent_workers=persistent), 1, CPU)
+    seen = []
+    for epoch in range(2):
+        data.offset = 1000 * epoch
+        feed.begin(np.array([7, 8]) + epoch, seed=epoch)
+        feed.plan([(0, 2)])
+        seen += take(feed, 1)
+        feed.rest()
+    feed.close()
+
+    assert seen == [7, 8 if persistent else 1008]
+
+
+def test_nested_batches_reach_the_device_in_their_own_containers():
+    @dataclasses.dataclass(frozen=True)
+    class Boxes:
+        corners: torch.Tensor
+
+    pair = collections.namedtuple("Pair", "x name")
+    x = torch.ones(1)
+    batch = collections.OrderedDict(a=[pair(x, "text"), (Boxes(x), 3)])
+    moved = to_device(batch, torch.device("meta"))
+
+    assert type(moved) is collections.OrderedDict
+    assert moved["a"][0].x.is_meta and moved["a"][0].name == "text"
+    assert moved["a"][1][0].corners.is_meta and batch["a"][1][0].corners is x
+
+
+def test_data_of_one_length_is_told_apart_by_content_but_not_by_rounding():
+    def differences(ours, theirs):
+        recipes = [Recipe(data=describe(DataLoader(data), "data")) for data in (ours, theirs)]
+        return list(recipe_differences(*recipes))
+
+    x = torch.linspace(-3, 3, 400).view(100, 4)
+    assert not differences(TensorDataset(x), TensorDataset(x * (1 + 1e-6)))
+    assert differences(TensorDataset(x), TensorDataset(x.flip(0)))
+    assert differences(Subset(Counted(), range(50)), Subset(Counted(), range(0, 100, 2)))

@@ -1,0 +1,146 @@
+"""The outer step, with the exchange replaced by a plain sum."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from paceline import UsageError
+from paceline._training import slots
+from paceline._training.weights import Weights
+
+CPU = torch.device("cpu")
+
+
+def cohort(model, size=2, momentum=True):
+    models = [copy.deepcopy(model) for _ in range(size)]
+    return models, [Weights(each, CPU, momentum=momentum) for each in models]
+
+
+def merge(replicas, weights, momentum=0.0):
+    """One round. Returns each worker's drift, and the number of values that travelled."""
+    changed = {
+        at: rank
+        for rank, replica in enumerate(replicas)
+        for at in replica.inspect()[0]
+        if weights[rank]
+    }
+    buffers = [r.contribution(weights[rank], changed, rank) for rank, r in enumerate(replicas)]
+    for lane in zip(*buffers, strict=True):
+        total = sum(lane)
+        for buffer in lane:
+            buffer.copy_(total)
+    return [replica.apply(momentum) for replica in replicas], sum(map(len, buffers[0]))
+
+
+def test_cohort_momentum_is_nesterov_on_the_weighted_change():
+    models, replicas = cohort(nn.Linear(3, 2, bias=False).double())
+    committed, velocity = models[0].weight.detach().clone(), 0
+    for _ in range(3):
+        changes = torch.randn(2, 2, 3, dtype=torch.float64)
+        for model, change in zip(models, changes, strict=True):
+            model.weight.data += change
+        drifts, _ = merge(replicas, [0.75, 0.25], momentum=0.375)
+
+        mean = 0.75 * changes[0] + 0.25 * changes[1]
+        assert drifts == pytest.approx(
+            [float((c - mean).norm() / (committed + mean).norm()) for c in changes]
+        )
+        velocity = 0.375 * velocity + mean
+        committed = committed + mean + 0.375 * velocity
+        torch.testing.assert_close(models[1].weight.data, committed)
+
+
+def test_buffers_and_frozen_tensors_carry_no_momentum_and_travel_only_when_changed():
+    model = nn.BatchNorm1d(10)
+    model.bias.requires_grad_(False)
+    models, replicas = cohort(model)
+    assert merge(replicas, [0.5, 0.5], momentum=0.5)[1] == 10
+
+    for round_ in (1, 2):
+        models[0].bias.data += 1
+        models[1].running_mean += 2
+        assert merge(replicas, [0.5, 0.5], momentum=0.5)[1] == 30
+        assert (models[1].bias == round_ / 2).all() and (models[0].running_mean == round_).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_changes_too_small_for_half_precision_add_up(dtype):
+    model = nn.ParameterDict({"weight": torch.ones(1, dtype=dtype)})
+    models, replicas = cohort(model, momentum=False)
+    ulp = torch.finfo(dtype).eps
+    for _ in range(16):
+        models[0].weight.data += ulp
+        merge(replicas, [0.25, 0.75])
+
+    assert models[1].weight.item() == 1 + 4 * ulp
+    assert replicas[0].digest() == replicas[1].digest()
+
+
+def test_a_rejected_worker_sends_zeros():
+    models, replicas = cohort(nn.BatchNorm1d(2))
+    models[0].weight.data += 1
+    models[0].running_var += 1
+    models[1].running_var[0] = float("inf")
+    assert replicas[1].inspect()[1] == "running_var"
+    models[1].bias.data[0] = float("nan")
+    assert replicas[1].inspect()[1] == "bias"
+
+    merge(replicas, [1.0, 0.0])
+    assert models[1].weight.tolist() == models[1].running_var.tolist() == [2, 2]
+    assert models[1].bias.tolist() == [0, 0]
+
+
+def test_large_numbers_are_not_bad_numbers():
+    (model, _), (weights, _) = cohort(nn.BatchNorm1d(8))
+    model.weight.data.fill_(3e38)
+    model.running_var.fill_(3e38)
+
+    assert weights.inspect()[1] is None
+
+
+def test_a_failed_exchange_can_be_done_again():
+    models, replicas = cohort(nn.BatchNorm1d(2))
+    models[0].weight.data += 4
+    replicas[0].inspect()
+    abandoned = replicas[0].contribution(0.25, {}, 0)[0]
+    replicas[0].drop_scratch()
+    fresh = replicas[0].contribution(0.5, {}, 0)[0]
+    abandoned.fill_(float("nan"))
+
+    assert fresh.tolist() == [2, 2, 0, 0]
+
+
+def test_a_joiner_takes_the_same_steps_as_the_rest():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3).bfloat16())
+    model.register_buffer("positions", torch.arange(3).expand(2, 3))
+    models, replicas = cohort(model, size=3)
+
+    def train():
+        for parameter in models[0].parameters():
+            parameter.data += 0.01
+
+    train()
+    merge(replicas[:2], [0.3, 0.7], momentum=0.4)
+    replicas[2].load(replicas[1].export())
+    train()
+    merge(replicas, [0.3, 0.3, 0.4], momentum=0.6)
+
+    assert len({replica.digest() for replica in replicas}) == 1
+
+
+def test_a_buffer_that_changes_shape_is_named():
+    (model, _), (weights, _) = cohort(nn.BatchNorm1d(2))
+    model.running_mean = torch.zeros(3)
+
+    with pytest.raises(UsageError, match=r"running_mean was float32\[2\], and changed its shape"):
+        weights.inspect()
+
+
+def test_moving_keeps_tied_buffers_tied():
+    model = nn.Sequential(nn.BatchNorm1d(2, affine=False), nn.BatchNorm1d(2, affine=False))
+    model[1].running_mean = model[0].running_mean
+    slots.move(model, torch.device("meta"))
+
+    assert model[1].running_mean is model[0].running_mean and model[0].running_mean.is_meta
