@@ -97,7 +97,7 @@ def main() -> None:
         if args.contestant == "ddp":
             # Buffers are not broadcast before each step: that is DDP's faster setting.
             trainer.model = nn.parallel.DistributedDataParallel(
-                model, broadcast_buffers=False, gradient_as_bucket_view=True
+                model, forward_sync_buffers=False, gradient_as_bucket_view=True
             )
         dist.barrier()
 

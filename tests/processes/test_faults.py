@@ -9,7 +9,7 @@ from support.checks import assert_exactly_once
 from support.jobs import wait_for
 
 # Held, three workers would need minutes for this. Let go, they need a second.
-HELD = "train_cells(12000, 2, step_s=0, hold='go')"
+HELD = "train_cells(3000, 2, batch_size=1, step_s=0, hold='go')"
 SHORT_TIMEOUT = ("--heartbeat-timeout", "4")
 
 
@@ -56,7 +56,7 @@ def test_a_fault_in_the_middle_of_an_exchange_and_another_while_regrouping(jobs,
             return wait(store, *arguments)
 
         GlooGroup.finished, LinkStore.wait = strike_with_data_in_flight, strike_once_announced
-        train_cells(12000, 2, step_s=0, hold="go", processes=64)
+        train_cells(3000, 2, batch_size=1, step_s=0, hold="go")
     """)
     job = jobs.run(4, *SHORT_TIMEOUT, script)
     job.wait_for_work(0, 1, 2, 3)
@@ -82,7 +82,7 @@ def test_a_frozen_worker_is_evicted_and_comes_back_as_a_joiner(jobs):
 
 
 def test_a_worker_whose_loader_processes_outlive_it_is_seen_to_die(jobs):
-    script = jobs.script("train_cells(12000, 2, step_s=0, hold='go', loader={'num_workers': 1})")
+    script = jobs.script("train_cells(3000, 2, batch_size=1, step_s=0, hold='go', loader={'num_workers': 1})")
     job = jobs.run(2, "--heartbeat-timeout", "1000", script)
     job.wait_for_work(0, 1)
     os.kill(job.pid(1), signal.SIGKILL)
@@ -185,13 +185,13 @@ def test_a_stalled_exchange_is_retried_and_then_given_up(jobs, stalls):
 
 def test_joiners_get_everything_and_enter_the_present_epoch(jobs):
     script = jobs.script("""
-        model = Cells(2, 12000)
+        model = Cells(2, 3000)
         model.late = nn.Parameter(torch.ones(2), requires_grad=False)
         optimizer = torch.optim.SGD([model.cells], lr=1.0)
         adam = torch.optim.Adam([model.late])
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
         notes, first = {}, None
-        with paceline.Run(model, [optimizer, adam], range(12000), batch_size=4, epochs=2,
+        with paceline.Run(model, [optimizer, adam], range(3000), batch_size=1, epochs=2,
                           scheduler=scheduler, state={"notes": notes}) as run:
             if run.rank == 0:
                 notes["from"] = "rank 0"
@@ -230,7 +230,7 @@ def test_joiners_get_everything_and_enter_the_present_epoch(jobs):
 def test_a_joiner_with_another_job_is_refused_and_a_joiner_can_leave(jobs):
     job = jobs.run(1, jobs.script(HELD))
     job.wait_for_work(0)
-    other = jobs.script("train_cells(12000, 2, batch_size=5)", "other.py")
+    other = jobs.script("train_cells(3000, 2, batch_size=5)", "other.py")
     refused = jobs.paceline("join", "--devices", "cpu", "run", other)
     joiner = jobs.paceline("join", "--devices", "cpu", "run", "train.py")
 
@@ -262,7 +262,7 @@ def test_sigterm_to_a_worker_commits_its_work_first(jobs):
             with open(f"batches-{run.rank}", "a") as file:
                 file.write(".")
 
-        train_cells(12000, 2, step_s=0, hold="go", each_batch=count, max_lead=50)
+        train_cells(3000, 2, batch_size=1, step_s=0, hold="go", each_batch=count, max_lead=50)
     """)
     job = jobs.run(2, "--max-restarts", "1", script)
     job.wait_for_work(0, 1)
@@ -272,7 +272,7 @@ def test_sigterm_to_a_worker_commits_its_work_first(jobs):
     finish(jobs, job, [1])
     shares = [share for round_ in job.records("round") for share in round_["shares"]]
     committed = sum(share["samples"] for share in shares if share["rank"] == 0)
-    assert committed == 4 * len((jobs.home / "batches-0").read_text())
+    assert committed == len((jobs.home / "batches-0").read_text())
     assert job.records("alert") == [] and "restarting" not in job.out
 
 
@@ -286,7 +286,7 @@ def test_a_lost_coordinator_is_replaced(jobs, signum):
     job.wait_for_work(0, 1, 2)
 
     finish(jobs, job, [0, 1, 2])
-    assert "trained on 24,000 samples" in job.out
+    assert "trained on 6,000 samples" in job.out
 
 
 def test_the_coordinator_dies_when_a_commit_has_reached_only_one_worker(jobs):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from support.checks import assert_exactly_once, times_trained
 
-HELD = "train_cells(12000, 2, step_s=0, hold='go')"
+HELD = "train_cells(3000, 2, batch_size=1, step_s=0, hold='go')"
 
 
 def test_ctrl_c_commits_and_the_printed_command_resumes(jobs):
@@ -32,8 +32,8 @@ def test_ctrl_c_commits_and_the_printed_command_resumes(jobs):
     jobs.touch("go")
     resumed = jobs.paceline(*command).finish()
     assert_exactly_once(resumed.results())
-    assert f"trained on {24000 - trained:,} samples" in resumed.out
-    assert resumed.results()[0]["history"][0]["sample"] == pytest.approx(11999 / 2)
+    assert f"trained on {6000 - trained:,} samples" in resumed.out
+    assert resumed.results()[0]["history"][0]["sample"] == pytest.approx(2999 / 2)
     assert len(list(job.folder.glob("checkpoints/*"))) == 2
 
 

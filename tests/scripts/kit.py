@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 import types
@@ -9,13 +10,30 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 
 __all__ = [
-    *("Cells", "DataLoader", "F", "Path", "RANK", "TensorDataset", "claim", "json", "nn", "os"),
-    *("paceline", "regression", "report", "signal", "sys", "time", "torch", "train_cells"),
+    "RANK",
+    "Cells",
+    "DataLoader",
+    "F",
+    "Path",
+    "TensorDataset",
+    "claim",
+    "json",
+    "nn",
+    "os",
+    "paceline",
+    "regression",
+    "report",
+    "signal",
+    "sys",
+    "time",
+    "torch",
+    "train_cells",
     "wait_until",
 ]
 
