@@ -4,7 +4,9 @@ import contextlib
 import copy
 import itertools
 import re
+import signal
 import socket
+import time
 import warnings
 from pathlib import Path
 
@@ -348,3 +350,72 @@ def test_the_public_names():
         *("checkpoint", "device", "epochs", "evaluate", "history", "is_primary", "log"),
         *("progress", "rank", "step", "stop", "world_size"),
     }
+
+
+def test_a_test_score_after_an_early_stop_stays_out_of_the_history():
+    model, optimizer = build()
+    with paceline.Run(model, optimizer, DATA, batch_size=60, epochs=5) as run:
+        for epoch in run.epochs():
+            for batch in epoch:
+                step(model, optimizer, *batch)
+            run.evaluate(lambda *_: {"score": 1}, DATA)
+            break
+        assert run.evaluate(lambda *_: {"score": 2}, DATA) == {"score": 2}
+
+    assert run.history == [{"score": 1}]
+
+
+def test_one_epoch_can_be_taken_with_next():
+    model, optimizer = build()
+    with paceline.Run(model, optimizer, DATA, batch_size=10, epochs=1) as run:
+        for batch in next(run.epochs()):
+            step(model, optimizer, *batch)
+
+    assert (run.step, run.progress) == (11, 1.0)
+
+
+def test_a_scheduler_that_run_was_not_given_draws_a_warning():
+    model, optimizer = build()
+    lr.StepLR(optimizer, 1)
+
+    with pytest.warns(UserWarning, match="pass it as scheduler=") as caught:
+        paceline.Run(model, optimizer, DATA, batch_size=10, epochs=1)
+    assert caught[0].filename == __file__
+
+
+def test_a_loader_with_its_own_iteration_is_refused():
+    class Augmenting(tud.DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    with pytest.raises(UsageError, match="whose own __iter__ would be ignored"):
+        orders(Augmenting(DATA))
+
+
+def test_a_stuck_script_is_shown_its_stack_and_goes_on(capsys):
+    err = []
+
+    def wait_for_the_warning(run, *_):
+        while "stall_timeout" not in "".join(err):
+            time.sleep(0.05)
+            err.append(capsys.readouterr().err)
+
+    misuse(wait_for_the_warning, stall_timeout=0.5)
+    assert "in wait_for_the_warning" in "".join(err)
+
+
+def test_ctrl_c_ends_a_long_evaluation():
+    def score(model, batch):
+        if not batches:
+            signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+        batches.append(time.sleep(0.05))
+        return {}
+
+    batches = []
+    with (
+        pytest.raises(paceline.Interrupted) as interrupted,
+        paceline.Run(*build(), DATA, batch_size=1, epochs=1) as run,
+    ):
+        run.evaluate(score, range(4000))
+
+    assert interrupted.value.code == 143 and len(batches) < 4000

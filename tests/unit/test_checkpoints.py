@@ -284,3 +284,60 @@ def test_the_newest_request_is_answered_even_if_an_older_one_comes_after_it(monk
     saver.wait(60)
 
     assert answers[-1].request == 3
+
+
+def test_a_changed_schedule_applies_from_the_resumed_step(capsys):
+    def rates(epochs, lr):
+        model, seen = nn.Linear(1, 1), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=2 * epochs)
+        options = {"scheduler": scheduler, "dir": "run", "resume": True}
+        with paceline.Run(model, optimizer, [0, 1], batch_size=1, epochs=epochs, **options) as run:
+            for epoch in run.epochs():
+                for _ in epoch:
+                    seen.append(optimizer.param_groups[0]["lr"])
+                    optimizer.step()
+        return seen
+
+    assert rates(1, lr=1.0) == [1.0, 0.5]
+    assert rates(2, lr=0.4) == pytest.approx([0.2, 0.1])
+    assert "schedule have changed, and now apply" in capsys.readouterr().out
+
+
+def test_caches_extra_state_and_sparse_momentum_survive_a_resume():
+    class Odd(nn.Embedding):
+        def __init__(self):
+            super().__init__(4, 2, sparse=True)
+            self.calls = 0
+            self.register_buffer("cache", None, persistent=False)
+
+        def forward(self, indices):
+            self.calls += 1
+            self.cache = torch.ones(self.calls)
+            return super().forward(indices)
+
+        def get_extra_state(self):
+            return {"calls": self.calls}
+
+        def set_extra_state(self, state):
+            self.calls = state["calls"]
+
+    def trained(folder, epochs):
+        torch.manual_seed(0)
+        model = Odd()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+        options = {"epochs": epochs, "dir": folder, "resume": True}
+        with paceline.Run(model, optimizer, range(4), batch_size=2, **options) as run:
+            for epoch in run.epochs():
+                model.weight.data *= 0.5
+                for batch in epoch:
+                    optimizer.zero_grad()
+                    model(batch).sum().backward()
+                    optimizer.step()
+        return model
+
+    trained("in parts", 2)
+    resumed, whole = trained("in parts", 3), trained("whole", 3)
+
+    assert resumed.calls == 6
+    torch.testing.assert_close(resumed.weight, whole.weight)

@@ -15,7 +15,9 @@ CPU = torch.device("cpu")
 
 def cohort(model, size=2, momentum=True):
     models = [copy.deepcopy(model) for _ in range(size)]
-    return models, [Weights(each, CPU, momentum=momentum) for each in models]
+    return models, [
+        Weights(m, CPU, lambda m=m: set(map(id, m.parameters())), momentum=momentum) for m in models
+    ]
 
 
 def merge(replicas, weights, momentum=0.0):

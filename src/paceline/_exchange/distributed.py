@@ -100,7 +100,7 @@ class DistributedExchange:
                 outcome.append(GlooGroup(store, group.index, group.size, self._local_host()))
                 return
             torch.cuda.set_device(self._device)
-            native = NcclGroup(store, group.index, group.size, self._device)
+            native = NcclGroup(store, group.index, group.size, self._local_host(), self._device)
             outcome.append(native)  # From here on, it can be aborted.
             _prove(native, group.size)
         except Exception as error:
@@ -153,6 +153,7 @@ def _prove(native: NcclGroup, size: int) -> None:
         raise RuntimeError(f"a small all-reduce took over {CONNECT_TIMEOUT_S:g} s")
     if not bool((ones == size).all()):
         raise RuntimeError("a small all-reduce gave a wrong sum")
+    native.proven = True
 
 
 def _first_line(error: Exception) -> str:

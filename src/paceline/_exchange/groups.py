@@ -1,7 +1,9 @@
 """One Gloo or NCCL process group, built directly and so free of torch's global state."""
 
 import contextlib
+import ipaddress
 import os
+import threading
 import time
 from datetime import timedelta
 from typing import Any
@@ -44,15 +46,20 @@ class GlooGroup:
 class NcclGroup:
     """The communicator is non-blocking, for only then can it be aborted while it connects."""
 
-    def __init__(self, store: LinkStore, index: int, size: int, device: torch.device) -> None:
+    def __init__(
+        self, store: LinkStore, index: int, size: int, host: str, device: torch.device
+    ) -> None:
         # torch's watchdog would otherwise end this process when a peer dies.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
         os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
         os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(int(CONNECT_TIMEOUT_S)))
+        if ipaddress.ip_address(host).is_loopback:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         options = dist.ProcessGroupNCCL.Options()
         options.config.blocking = 0
+        self.proven = False
         self.device = device
         self.store = store
         self.backend: Any = dist.ProcessGroupNCCL(store, index, size, options)
@@ -71,6 +78,12 @@ class NcclGroup:
         return True
 
     def abort(self) -> None:
+        # While the communicator connects, torch holds a lock that its `abort` needs as well.
+        thread = threading.Thread(target=self._abort, name="paceline-abort", daemon=True)
+        thread.start()
+        thread.join(CONNECT_TIMEOUT_S if self.proven else 0.0)
+
+    def _abort(self) -> None:
         with contextlib.suppress(RuntimeError):
             self.backend.abort()
 

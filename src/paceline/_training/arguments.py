@@ -66,6 +66,14 @@ def check_schedulers(
         raise UsageError("scheduler_metric is given, but no scheduler is a ReduceLROnPlateau")
     if interval == "step" and len(plateaus) == len(schedulers):
         raise UsageError("ReduceLROnPlateau steps once an epoch; drop scheduler_interval='step'")
+    for optimizer in optimizers:
+        scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+        if scheduled and not any(each.optimizer is optimizer for each in schedulers):
+            warnings.warn(
+                f"{type(optimizer).__name__} has a scheduler that Run was not given. Stepped by "
+                "the script, it would count only this worker's batches; pass it as scheduler=",
+                stacklevel=4,
+            )
     for scheduler in schedulers:
         name = type(scheduler).__name__
         if not any(scheduler.optimizer is optimizer for optimizer in optimizers):
@@ -74,7 +82,7 @@ def check_schedulers(
             warnings.warn(
                 f"{name} has T_max={epochs}, the number of epochs, but Run steps it after each "
                 "optimizer step; you may want scheduler_interval='epoch'",
-                stacklevel=3,
+                stacklevel=4,
             )
 
 

@@ -68,7 +68,9 @@ def assemble(
         slots.move(module, seat.device)
     if seat.device.type != "cpu":
         optimizers.follow_parameters()
-    weights = Weights(model, seat.device, momentum=parsed.outer == "momentum")
+    weights = Weights(
+        model, seat.device, optimizers.parameter_ids, momentum=parsed.outer == "momentum"
+    )
     by_epoch = scheduler_interval == "epoch"
     schedule = Schedule(schedulers, optimizers, by_epoch=by_epoch, metric=scheduler_metric)
     progress = Progress(seed=_default_seed(loader) if seed is None else seed)

@@ -39,7 +39,7 @@ _MODEL, _TRAINING, _MANIFEST, _SUMS = (
     "checkpoint.json",
     "SHA256SUMS",
 )
-_PARTS = ("weights", "optimizers", "schedule", "state", "random")
+_PARTS = ("weights", "optimizers", "schedule", "state", "module_state", "random")
 _SUMMED = (_MANIFEST, _MODEL, _TRAINING)
 
 
@@ -136,7 +136,7 @@ def read(path: Path, device: torch.device) -> tuple[Manifest, dict[str, Any]]:
             model[home].clone() if isinstance(home, str) else _typed(training[str(number)], *home)
             for number, home in enumerate(manifest.tensors)
         ]
-        parts = trees.rebuild(manifest.tree, tensors, device)
+        parts = trees.rebuild_parts(manifest.tree, tensors, device)
         return manifest, {name: parts[name] for name in _PARTS}
     except OSError as error:
         raise Damaged(f"{Path(error.filename or path).name}: {error.strerror or error}") from None

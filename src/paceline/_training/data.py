@@ -29,6 +29,11 @@ def describe(loader: tud.DataLoader[Any], what: str) -> Data:
     samples = _length(loader.dataset, what)
     if samples == 0:
         raise UsageError(f"{what} is empty: its data set has 0 samples")
+    if type(loader).__iter__ is not tud.DataLoader.__iter__:
+        raise UsageError(
+            f"{what} is a {type(loader).__name__}, whose own __iter__ would be ignored; use a "
+            "plain DataLoader, and move that work to its collate_fn or into the loop"
+        )
     batches: Any = loader.batch_sampler
     if type(batches) is not tud.BatchSampler:
         has = f"a {type(batches).__name__}" if batches is not None else "batch_size=None"

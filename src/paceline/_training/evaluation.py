@@ -37,7 +37,7 @@ class Evaluator:
 
     def evaluate(self, score: Score, loader: DataLoader[Any], place: Place) -> Metrics:
         data = describe(loader, "the validation data")
-        key = self._name_call(data, place)
+        key = self._name_call(score, data, place)
         model, progress = self._replica.model, self._replica.progress
         feed = self._feed_for(loader, data)
         feed.begin(None, randomness.derive_seed(progress.seed, self._rank, progress.round, 2))
@@ -72,12 +72,12 @@ class Evaluator:
                         'must return a mapping, such as {"val_loss": loss}'
                     )
                 meter.add(values, end - start)
-                self._session.inbox.touch()
+                self._session.attend()
             reply = self._session.ask(Ask(key, data.batches, reply.start, meter.take()))
         assert isinstance(reply, Evaluated)
         return reply.means
 
-    def _name_call(self, data: Data, place: Place) -> str:
+    def _name_call(self, score: Score, data: Data, place: Place) -> str:
         """A name that is the same on all workers that make this call, and on no other call.
 
         Counting calls would not do, because some may be made by the primary alone.
@@ -87,7 +87,9 @@ class Evaluator:
         weights = self._replica.weights
         site = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
         edits = weights.module_digest() if weights.edited() else None
-        call = repr((place, site, data.size, data.batch_size, edits))
+        # Should processors round the probe differently, all that is lost is the sharing.
+        content = [f"{value:.2g}" for value in data.probe], data.size, data.batch_size
+        call = repr((place, site, getattr(score, "__qualname__", None), content, edits))
         self._calls[call] += 1
         return hashlib.sha256(f"{call}{self._calls[call]}".encode()).hexdigest()[:32]
 

@@ -7,11 +7,12 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from paceline._protocol import messages as m
 from paceline._protocol.errors import FAILED_STATUS
+
+_SUSPENDED_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,20 @@ Item = m.ToWorker | m.Leave | Orphaned
 class Inbox:
     """It also watches the training thread, which shows that it is alive by calling `touch`."""
 
-    def __init__(self, stall_timeout_s: float) -> None:
-        self.waiting = False  # The training thread waits for others, and so cannot be stuck.
-        self.stuck = False
+    def __init__(self, stall_timeout_s: float, *, evictable: bool) -> None:
+        self._waiting = False  # The training thread waits for others, and so cannot be stuck.
+        self._reported_touch: float | None = None  # The last one before a stall was reported.
+        self._evictable = evictable
         self._stall_timeout_s = stall_timeout_s
         self._queue: queue.SimpleQueue[Item] = queue.SimpleQueue()  # Safe in a signal handler.
         self._seen: deque[Item] = deque()
-        self._thread = threading.get_ident()
-        self._touched_at = time.monotonic()
+        self.thread = threading.get_ident()
+        self._touched_at = self._checked_at = time.monotonic()
 
     def put(self, item: Item) -> None:
         self._queue.put(item)
-        if self.stuck and isinstance(item, m.Dismiss | Orphaned):
+        stuck = self._evictable and self._reported_touch is not None
+        if stuck and isinstance(item, m.Dismiss | Orphaned):
             os._exit(FAILED_STATUS)  # The thread that could exit in good order never will.
 
     def has_news(self) -> bool:
@@ -46,18 +49,19 @@ class Inbox:
     def touch(self) -> None:
         self._touched_at = time.monotonic()
 
-    def take(self, while_idle: Callable[[], None]) -> Item:
+    def take(self) -> Item:
         """Wait for the next item. The link sees to it that one comes."""
-        while not self._seen:
-            self.waiting = True
-            try:
-                self._seen.append(self._queue.get(timeout=1.0))
-            except queue.Empty:
-                while_idle()
-            finally:
-                self.touch()
-                self.waiting = False
-        return self._seen.popleft()
+        if self._seen:
+            return self._seen.popleft()
+        self._waiting = True
+        try:
+            return self._queue.get()
+        finally:
+            self.touch()
+            self._waiting = False
+
+    def has_verdict(self) -> bool:
+        return any(isinstance(item, m.Dismiss | Orphaned) for item in self._seen)
 
     def take_signals(self) -> list[m.Leave]:
         self._look()
@@ -73,11 +77,16 @@ class Inbox:
         return any(not isinstance(item, m.Leave | m.Close) for item in self._seen)
 
     def newly_stuck(self) -> m.Crash | None:
-        idle_s = time.monotonic() - self._touched_at
-        if self.stuck or self.waiting or idle_s < self._stall_timeout_s:
+        now = time.monotonic()
+        if now > self._checked_at + _SUSPENDED_S:
+            self.touch()  # This thread did not run either, so the whole process was suspended.
+        self._checked_at = now
+        waiting, touched_at = self._waiting, self._touched_at
+        in_time = now < touched_at + self._stall_timeout_s
+        if waiting or in_time or touched_at == self._reported_touch:
             return None
-        self.stuck = True
-        frame = sys._current_frames().get(self._thread)
+        self._reported_touch = touched_at
+        frame = sys._current_frames().get(self.thread)
         stack = "".join(traceback.format_stack(frame, limit=30)) if frame else "(it has ended)"
         error = f"made no progress for {self._stall_timeout_s:g} s (stall_timeout)"
         return m.Crash(error, stack.rstrip())

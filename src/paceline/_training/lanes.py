@@ -5,6 +5,7 @@ uses only elementwise add, subtract and multiply, one rounding at a time. A fuse
 such as `add_(v, alpha=mu)`, rounds differently from one CPU to the next.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -25,11 +26,12 @@ class Lane:
         self, slots: Sequence[Slot], dtype: torch.dtype, device: torch.device, *, momentum: bool
     ) -> None:
         self.slots = slots
+        self._momentum = momentum
         self._shapes = [slot.values.shape for slot in slots]
         self.size = sum(shape.numel() for shape in self._shapes)
         self.committed = torch.empty(self.size, dtype=dtype, device=device)
         self.views = self.split(self.committed)
-        self.velocity = torch.zeros_like(self.committed) if momentum else None
+        self.velocity: Tensor | None = None  # None while it is zero, as it stays for one worker.
         self._scratch = self.committed.new_empty(0)
         self._changes: list[Tensor] = []
         self._measured = False  # The scratch buffer holds `local - committed`.
@@ -43,8 +45,7 @@ class Lane:
         """Commit the module's values as they are."""
         for slot, view in zip(self.slots, self.views, strict=True):
             view.copy_(slot.values)
-        if self.velocity is not None:
-            self.velocity.zero_()
+        self.velocity = None
         self._measured = False
 
     def restore(self) -> None:
@@ -58,7 +59,7 @@ class Lane:
 
     def non_finite(self) -> Slot | None:
         change = self._measure(0)
-        if bool(torch.dot(change, change).isfinite()):
+        if math.isfinite(_square(change)):
             return None
         return next((slot for slot in self.slots if not is_finite(slot.values)), None)
 
@@ -87,12 +88,14 @@ class Lane:
         torch._foreach_sub_(local, self.views)
         lengths = torch._foreach_norm(local, 2, dtype=self.committed.dtype)
         distance = torch.stack(lengths).square().sum()
-        length = torch.dot(self.committed, self.committed)
+        length = _square(self.committed)
+        if self.velocity is None and self._momentum:
+            self.velocity = torch.zeros_like(self.committed)
         if self.velocity is not None:
             self.velocity.mul_(momentum).add_(change)
             self.committed.add_(torch.mul(self.velocity, momentum, out=change))
         torch._foreach_copy_(local, self.views)
-        return float(distance), float(length)
+        return float(distance), length
 
     def _measure(self, extra: int) -> Tensor:
         if len(self._scratch) < self.size + extra or len(self._changes) != len(self.slots):
@@ -111,9 +114,9 @@ class Lane:
 class Passive:
     """A buffer or a frozen parameter. It travels only in rounds in which some worker changed it."""
 
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Slot, values: Tensor, device: torch.device) -> None:
         self.slot = slot
-        self.committed = slot.values.clone(memory_format=torch.contiguous_format)
+        self.committed = torch.empty(values.shape, dtype=values.dtype, device=device).copy_(values)
         self.averaged = self.committed.dtype in MERGE_DTYPES
         # A value that cannot be averaged rides in the sum as its bytes, one to a float, with
         # zeros from all workers but one. That spares a second collective in every round.
@@ -129,35 +132,38 @@ class Passive:
         return self._checksum
 
     def differs(self) -> bool:
-        return not same_bits(self.slot.values, self.committed)
+        return not same_bits(self._local(), self.committed)
 
     def turned_non_finite(self) -> bool:
-        local = self.slot.values
+        local = self._local()
         if not self.averaged or is_finite(local):
             return False
         return bool((self.committed.isfinite() & ~local.isfinite()).any())
 
     def take(self) -> None:
-        self.committed.copy_(self.slot.values)
+        self.committed.copy_(self._local())
         self._changed()
 
     def restore(self) -> None:
         if self.differs():
-            self.slot.values.copy_(self.committed)
+            _overwrite(self._local(), self.committed)
 
     def write_change(self, out: Tensor) -> None:
-        out.view(self.committed.shape).copy_(self.slot.values).sub_(self._base())
+        out.view(self.committed.shape).copy_(self._local()).sub_(self._base())
 
     def write_bytes(self, out: Tensor) -> None:
-        out.copy_(as_bytes(self.slot.values))
+        out.copy_(as_bytes(self._local()))
 
     def apply(self, summed: Tensor) -> None:
         if self.averaged:
             self.committed.copy_(summed.view(self.committed.shape).add_(self._base()))
         else:
             as_bytes(self.committed).copy_(summed)
-        self.slot.values.copy_(self.committed)
+        self._local().copy_(self.committed)
         self._changed()
+
+    def _local(self) -> Tensor:
+        return self.committed if self.slot.cache and not self.slot.intact else self.slot.values
 
     def _base(self) -> Tensor:
         """A change from infinity has no size, so such elements are measured from zero."""
@@ -166,3 +172,16 @@ class Passive:
     def _changed(self) -> None:
         self._checksum = None
         self._finite = self._finite or is_finite(self.committed)
+
+
+def _square(flat: Tensor) -> float:
+    """`dot` is the fastest way, but on CUDA it takes fewer than 2**31 elements."""
+    return sum(float(torch.dot(part, part)) for part in flat.split(2**30))
+
+
+def _overwrite(target: Tensor, source: Tensor) -> None:
+    """`copy_`, which also copes with a target that was made by `expand`."""
+    for dim, stride in enumerate(target.stride()):
+        if stride == 0 and target.shape[dim] > 1:
+            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+    target.copy_(source)

@@ -2,12 +2,10 @@
 
 import functools
 import sys
-import threading
 import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 from paceline._protocol import spans
@@ -20,7 +18,8 @@ from paceline._training.feed import Feed, batch_spans
 from paceline._training.meter import Meter
 from paceline._training.replica import Replica
 from paceline._training.session import Release, Session
-from paceline._training.unwinding import may_be_raising
+
+_STEPS_A_SCALER_MAY_SKIP = 16  # It halves its scale on each, from 2**16.
 
 
 @dataclass
@@ -48,9 +47,8 @@ class Loop:
         self._clock = Clock(replica.weights.device)
         self._window: _OpenWindow | None = None
         self._steps_ahead = 0
-        self._optimizer_steps = 0
+        self._optimizer_steps = self._stepless_samples = 0
         self._warned = False
-        self._thread = threading.get_ident()
         self._hooks = [o.register_step_post_hook(self._count) for o in replica.optimizers.all]
 
     @property
@@ -93,7 +91,8 @@ class Loop:
                         yield batch
                     except GeneratorExit:
                         if self._window is window:
-                            self._dropped(sys._getframe().f_back)
+                            self.running = False
+                            session.unless_raising(sys._getframe().f_back, self.leave)
                         raise
                     if self._window is not window:
                         return  # The script kept this iterator, and moved on without it.
@@ -127,30 +126,12 @@ class Loop:
             order, randomness.derive_seed(progress.seed, self._rank, progress.round, 1)
         )
 
-    def _dropped(self, by: FrameType | None) -> None:
-        """The script let go of the iterator. If that may be a crash, the next call decides."""
-        self.running = False
-        if threading.get_ident() != self._thread or may_be_raising(by):
-            return
-        try:
-            self.leave()
-        except BaseException as error:
-            self._session.error = error  # Python ignores what is raised here.
-
     def _hand_in(self, awaits: Place) -> Release:
         window, self._window = self._window, None
         assert window is not None
         self.running, self._steps_ahead = False, 0
         busy_s, step_s, warm = self._clock.stop()
-        finished_a_step = step_s is not None
-        if finished_a_step and self._optimizer_steps == window.optimizer_steps and not self._warned:
-            self._warned = True
-            warnings.warn(
-                "a whole window of batches passed without optimizer.step(); they count as "
-                "trained. To accumulate gradients, pass accumulate=N to Run and step when "
-                "epoch.should_step",
-                stacklevel=3,
-            )
+        self._check_for_steps(window)
         trained, _ = spans.cut(window.lease, window.samples)
         work = functools.partial(
             Work,
@@ -162,6 +143,22 @@ class Loop:
             sums=self.meter.take(),
         )
         return self._session.report(awaits, work)
+
+    def _check_for_steps(self, window: _OpenWindow) -> None:
+        if self._optimizer_steps > window.optimizer_steps:
+            self._stepless_samples = 0
+            return
+        self._stepless_samples += window.samples
+        recipe = self._job.recipe
+        enough = min(_STEPS_A_SCALER_MAY_SKIP * recipe.grain, recipe.data.size)
+        if self._stepless_samples >= enough and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "a whole window of batches passed without optimizer.step(); they count as "
+                "trained. To accumulate gradients, pass accumulate=N to Run and step when "
+                "epoch.should_step",
+                stacklevel=4,
+            )
 
     def _count(self, *_: object) -> None:
         self._optimizer_steps += 1

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -23,11 +24,14 @@ class Optimizers:
         for optimizer in self.all:
             self._names(optimizer)
 
+    def parameter_ids(self) -> set[int]:
+        return {id(p) for each in self.all for group in each.param_groups for p in group["params"]}
+
     def follow_parameters(self) -> None:
         """Move state to where its parameters now are, as loading it does."""
         for optimizer in self.all:
             if optimizer.state:
-                optimizer.load_state_dict(optimizer.state_dict())
+                _load_in_place(optimizer, optimizer.state_dict())
 
     def options(self) -> Options:
         return [
@@ -45,11 +49,7 @@ class Optimizers:
     def set_options(self, options: Options) -> None:
         for optimizer, groups in zip(self.all, options, strict=True):
             for group, values in zip(optimizer.param_groups, groups, strict=False):
-                for key, value in values.items():
-                    if isinstance(group.get(key), Tensor):
-                        group[key].copy_(value)  # A captured graph may hold this very tensor.
-                    else:
-                        group[key] = value
+                _update(group, values)
 
     def forget_bad_numbers(self) -> None:
         """Start afresh for each parameter whose state is not finite."""
@@ -77,7 +77,7 @@ class Optimizers:
                     f"of {[len(names) for names in ours]} tensors, where the run has "
                     f"{[len(names) for names in saved['names']]}, or in another order"
                 )
-            optimizer.load_state_dict(saved["state"])
+            _load_in_place(optimizer, saved["state"])
 
     def _names(self, optimizer: Optimizer) -> list[list[str]]:
         names = {id(each): bare_name(name) for name, each in self._model.named_parameters()}
@@ -88,3 +88,20 @@ class Optimizers:
                 f"{type(optimizer).__name__} trains a tensor that is not a parameter of the "
                 "model, so it would never be merged; put all modules in one nn.ModuleDict"
             ) from None
+
+
+def _load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """`load_state_dict` makes new groups, which would cut off a script that holds the old ones."""
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(state)
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        _update(group, loaded)
+    optimizer.param_groups = groups
+
+
+def _update(group: dict[str, Any], values: dict[str, Any]) -> None:
+    for key, value in values.items():
+        if isinstance(group.get(key), Tensor):
+            group[key].copy_(torch.as_tensor(value))  # A captured graph may hold this very tensor.
+        else:
+            group[key] = value

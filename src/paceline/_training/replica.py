@@ -13,6 +13,7 @@ from paceline._protocol.progress import Metrics, Progress
 from paceline._training import trees
 from paceline._training.optimizers import Optimizers
 from paceline._training.schedule import Schedule
+from paceline._training.slots import bare_name
 from paceline._training.weights import Weights
 
 
@@ -40,7 +41,7 @@ class Replica:
         return self.weights.edited() or self.schedule.edited()
 
     def state_digest(self) -> int:
-        return trees.digest(self._export_state(), "state")
+        return sum(trees.digest(part, name) for name, part in self.export(model=False).items())
 
     def drop_window(self) -> None:
         self.weights.restore()
@@ -78,6 +79,9 @@ class Replica:
             parts["schedule"] = self.schedule.export()
         if state:
             parts["state"] = self._export_state()
+            parts["module_state"] = {
+                name: module.get_extra_state() for name, module in self._with_extra_state().items()
+            }
         return parts
 
     def load(self, parts: Mapping[str, Any], *, model: bool = True, state: bool = True) -> None:
@@ -87,6 +91,8 @@ class Replica:
             self.schedule.load(parts["schedule"])
             self.model.zero_grad()
         if state:
+            for name, module in self._with_extra_state().items():
+                module.set_extra_state(parts["module_state"][name])
             for name, holder in self._state.items():
                 if isinstance(holder, dict):
                     holder.clear()
@@ -94,6 +100,13 @@ class Replica:
                 elif parts["state"][name]:
                     # A disabled GradScaler, as on a CPU, saves nothing, and refuses to load that.
                     holder.load_state_dict(parts["state"][name])
+
+    def _with_extra_state(self) -> dict[str, nn.Module]:
+        return {
+            bare_name(f"{name}."): module
+            for name, module in self.model.named_modules()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
 
     def _export_state(self) -> dict[str, Any]:
         return {

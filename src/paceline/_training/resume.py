@@ -36,8 +36,11 @@ def resume(replica: Replica, job: Job) -> Findings:
         closed = progress.epoch + (progress.stage in ("closing", "done"))
         replica.history = manifest.history[:closed]
         where = f"in epoch {progress.epoch + 1}" if progress.stage != "done" else "at its end"
+        notes = [f"resuming {where}, at step {progress.step:,}, from {path}"]
+        if replica.schedule.prefer_the_scripts(parts["schedule"]):
+            notes.append("the script's learning rates or schedule have changed, and now apply")
         return Findings(
-            notes=(f"resuming {where}, at step {progress.step:,}, from {path}",),
+            notes=tuple(notes),
             damage=tuple(f"{text}; falling back to {path.name}" for text in damage),
         )
     if damage:

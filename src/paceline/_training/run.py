@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -120,7 +121,7 @@ class Run:
         self._phase: Literal["new", "open", "closed"] = "new"
         self._cleanup = contextlib.ExitStack()
         self._epoch: Epoch | None = None
-        self._epochs_asked = False
+        self._epochs_asked = self._left_epochs = False
         self._place: Place = START  # Where the script is, while it is outside the batch loop.
         self._logged = Meter()  # Outside the batch loop.
         self._measured: Metrics = {}  # After the latest epoch, and not yet known to the cohort.
@@ -227,7 +228,8 @@ class Run:
         if self._loop.running or self._evaluator.running:
             raise UsageError(
                 "run.evaluate belongs between epochs, where all workers hold the same model; "
-                "move it out of the batch loop"
+                "move it out of the batch loop. If that was left by `break` while a variable "
+                "keeps its iterator, as in `bar = tqdm(enumerate(epoch))`, `del` the variable"
             )
         if not callable(fn):
             raise UsageError("run.evaluate takes a function and then the data: (score, loader)")
@@ -263,7 +265,9 @@ class Run:
         )
         lookahead = -(-feed.prefetch // job.recipe.accumulate)
         hello = m.Hello(worker, job, standing, lookahead, found.notes, found.damage)
-        self._session = session = Session(replica, job, seat.rank, seat.connector(hello))
+        self._session = session = Session(
+            replica, job, seat.rank, seat.connector(hello), alone=seat.alone
+        )
         self._loop = Loop(job, replica, session, feed, seat.rank)
         self._evaluator = Evaluator(replica, session, seat.rank)
         self._phase = "open"
@@ -305,7 +309,18 @@ class Run:
                 return
             index, self._place = release.epoch, opening(release.epoch)
             self._epoch = Epoch(index, self._job.recipe.data.batches, self._loop)
-            yield self._epoch
+            try:
+                yield self._epoch
+            except GeneratorExit:
+                self._left_epochs = True
+                # `next(run.epochs())` also ends up here, with that epoch still to be trained.
+                if (
+                    self._phase == "open"
+                    and self._loop.latest_epoch == index
+                    and not self._loop.running
+                ):
+                    self._session.unless_raising(sys._getframe().f_back, self._catch_up_with_script)
+                raise
 
     def _meet(self, awaits: Place) -> Release:
         self._catch_up_with_script()
@@ -317,10 +332,14 @@ class Run:
         return self._session.meet(awaits, measured)
 
     def _catch_up_with_script(self) -> None:
-        """The script is outside the batch loop, which it may have left early."""
+        """The script is outside the batch loop, and may have left either loop early."""
         self._loop.leave()
         if self._epoch and self._place != DONE and self._loop.latest_epoch == self._epoch.index:
             self._place = closing(self._epoch.index)
+        if self._left_epochs:
+            self._left_epochs, self._session.stop = False, True
+            self._meet(DONE)
+            self._place = DONE
 
     def _follows_an_epoch(self) -> bool:
         progress = self._replica.progress

@@ -1,6 +1,7 @@
 """Steps the script's schedulers by the cohort's progress, forwards and back."""
 
 import copy
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Schedule:
         self._step = self._epoch = 0
         self._counts = self._read_counts()
         self._marks = [self._mark()]  # The first is the committed one.
+        self._origin = self._marks[0]
 
     def estimate(self, step: int) -> None:
         """Go forward to where the cohort probably is."""
@@ -90,11 +92,25 @@ class Schedule:
             "epoch": mark.epoch,
             "states": _without_code(mark.states),
             "options": mark.options,
+            "origin": self._origin_digest,
         }
 
     def load(self, exported: dict[str, Any]) -> None:
-        self._marks = [_Mark(**exported)]
+        self._marks = [_Mark(*(exported[key] for key in ("step", "epoch", "states", "options")))]
         self._go_back(self._marks[0])
+
+    def prefer_the_scripts(self, exported: dict[str, Any]) -> bool:
+        """If the script now begins with other rates or schedulers than `exported` did, go back
+        to that beginning. The next commit steps on from there. True if it does."""
+        if exported["origin"] == self._origin_digest:
+            return False
+        self._go_back(self._origin)
+        self._marks = [self._mark()]
+        return True
+
+    @functools.cached_property
+    def _origin_digest(self) -> int:
+        return trees.digest([_without_code(self._origin.states), self._origin.options])
 
     def _mark(self) -> _Mark:
         states = [copy.deepcopy(scheduler.state_dict()) for scheduler in self._all]

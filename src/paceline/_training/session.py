@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 
 from paceline._exchange.distributed import DistributedExchange
 from paceline._exchange.interface import Abandoned, Exchange, ExchangeError
@@ -15,6 +16,7 @@ from paceline._training import transfer
 from paceline._training.inbox import Inbox, Item, Orphaned
 from paceline._training.replica import Replica
 from paceline._training.saver import Saver
+from paceline._training.unwinding import may_be_raising
 from paceline._transport.link import Link, Listener
 
 Release = m.Window | m.Proceed | m.Finish | m.Chunk | m.Evaluated
@@ -24,9 +26,15 @@ class Session:
     """All methods but the three `on_...` belong to the training thread."""
 
     def __init__(
-        self, replica: Replica, job: Job, rank: int, connect: Callable[[Listener], Link]
+        self,
+        replica: Replica,
+        job: Job,
+        rank: int,
+        connect: Callable[[Listener], Link],
+        *,
+        alone: bool,
     ) -> None:
-        self.inbox = Inbox(job.settings.stall_timeout)
+        self.inbox = Inbox(job.settings.stall_timeout, evictable=not alone)
         self.cohort = m.Cohort(size=1, primary=rank)
         self.stop = False
         self.save = False
@@ -87,6 +95,23 @@ class Session:
         self._raise_any_error()
         return self._request(ask)
 
+    def attend(self) -> None:
+        """Hear signals and the end of the run during work that sends nothing for long."""
+        if self.inbox.has_news():
+            self._forward_signals()
+            if self.inbox.has_verdict():
+                self._obey()
+
+    def unless_raising(self, frame: FrameType | None, action: Callable[[], None]) -> None:
+        """`frame` has dropped one of our iterators. Act on that now if it was a plain `break`.
+        If it may be a crash, the script's next call decides."""
+        if threading.get_ident() != self.inbox.thread or may_be_raising(frame):
+            return
+        try:
+            action()
+        except BaseException as error:
+            self.error = error  # Python ignores what is raised while it closes a generator.
+
     def crash(self, error: BaseException) -> None:
         """Say why this worker ends, and stay for a checkpoint if no other can write one."""
         if self.dismissal:
@@ -95,7 +120,7 @@ class Session:
         headline = str(error).strip().partition("\n")[0][:500]
         raised = f"raised {type(error).__name__}{': ' * bool(headline)}{headline}"
         self._link.send(m.Crash(headline if usage else raised, usage=usage))
-        while not isinstance(item := self._take(), m.Dismiss | m.Finish | Orphaned):
+        while not isinstance(item := self.inbox.take(), m.Dismiss | m.Finish | Orphaned):
             if isinstance(item, m.Save):
                 self._saver.save(item)
         if isinstance(item, m.Dismiss):
@@ -147,17 +172,17 @@ class Session:
         return self._request(arrival)
 
     def _request(self, message: m.Arrival | m.Ask) -> Release:
-        for leave in self.inbox.take_signals():
-            self._link.send(leave)
+        self._forward_signals()
         self._link.send(message)
         return self._obey()
 
-    def _take(self) -> Item:
-        return self.inbox.take(while_idle=lambda: self._link.send(m.Heartbeat()))
+    def _forward_signals(self) -> None:
+        for leave in self.inbox.take_signals():
+            self._link.send(leave)
 
     def _obey(self) -> Release:
         try:
-            while (release := self._handle(self._take())) is None:
+            while (release := self._handle(self.inbox.take())) is None:
                 pass
         except BaseException as error:
             self.error = error
@@ -185,7 +210,7 @@ class Session:
                 self.dismissal = item
                 raise error_for(item.status, item.reason)
             case Orphaned(reason):
-                self.dismissal = m.Dismiss(FAILED_STATUS, reason, alone=True)
+                self.dismissal = m.Dismiss(FAILED_STATUS, reason)
                 raise RunFailed(reason + self._save_without_coordinator())
         return None
 

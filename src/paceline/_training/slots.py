@@ -1,6 +1,7 @@
 """The tensors of a module, by name."""
 
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -26,18 +27,21 @@ class Slot:
     attribute: str
     dtype: torch.dtype
     shape: torch.Size
+    # A buffer outside the `state_dict`. It is left alone while a worker has it in another shape.
+    cache: bool = False
+
+    @property
+    def intact(self) -> bool:
+        return self._fits(getattr(self.owner, self.attribute, None))
 
     @property
     def tensor(self) -> Tensor:
         tensor = getattr(self.owner, self.attribute, None)
-        if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != (
-            self.dtype,
-            self.shape,
-        ):
+        if not self._fits(tensor):
             raise UsageError(
                 f"{self.name} was {describe(self.dtype, self.shape)}, and changed its shape or "
                 "type inside the batch loop, so it cannot be merged; let it take its final shape "
-                "before Run, or keep it as a plain attribute if it is a cache"
+                "before Run, or register it with persistent=False if it is a cache"
             )
         return tensor
 
@@ -47,6 +51,9 @@ class Slot:
 
     def __str__(self) -> str:
         return f"{self.name}: {describe(self.dtype, self.shape)}"
+
+    def _fits(self, found: object) -> TypeGuard[Tensor]:
+        return isinstance(found, Tensor) and (found.dtype, found.shape) == (self.dtype, self.shape)
 
 
 def slots_of(model: nn.Module) -> list[Slot]:
@@ -61,8 +68,17 @@ def slots_of(model: nn.Module) -> list[Slot]:
                 raise UsageError(f"{name} has no values yet; initialise the model before Run")
             if tensor.layout != torch.strided or tensor.is_quantized:
                 raise UsageError(f"{name} is sparse or quantised; only dense tensors are merged")
-            slots[id(tensor)] = Slot(name, module, attribute, tensor.dtype, tensor.shape)
+            cache = attribute in module._non_persistent_buffers_set
+            slots[id(tensor)] = Slot(name, module, attribute, tensor.dtype, tensor.shape, cache)
     return list(slots.values())
+
+
+def cache_slot(model: nn.Module, name: str, like: Tensor) -> Slot:
+    """Where a cache that another worker has would be, whether or not this model has it yet."""
+    owners = {bare_name(f"{prefix}."): module for prefix, module in model.named_modules()}
+    prefix, _, attribute = name.rpartition(".")
+    owner = owners.get(f"{prefix}." if prefix else "", model)
+    return Slot(name, owner, attribute, like.dtype, like.shape, cache=True)
 
 
 def move(model: nn.Module, device: torch.device) -> None:
@@ -95,7 +111,7 @@ def real(tensor: Tensor) -> Tensor:
 def same_bits(ours: Tensor, theirs: Tensor) -> bool:
     """Unlike `==`, this tells 0.0 from -0.0, and finds NaN equal to itself."""
     integer = _INTEGERS[ours.element_size()]
-    return torch.equal(ours.view(integer), theirs.view(integer))
+    return torch.equal(ours.view(integer), theirs.to(ours.device).view(integer))
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -19,7 +19,7 @@ def send(exchange: Exchange, index: int, value: object) -> None:
         exchange.broadcast(trees.as_bytes(tensor), index)
 
 
-def receive(exchange: Exchange, source: int, device: torch.device) -> Any:
+def receive(exchange: Exchange, source: int, device: torch.device) -> dict[str, Any]:
     """The values arrive in new memory, so a transfer that fails has changed nothing."""
     length = torch.zeros(1, dtype=torch.int64, device="cpu")
     exchange.broadcast(length, source)
@@ -31,4 +31,4 @@ def receive(exchange: Exchange, source: int, device: torch.device) -> Any:
     ]
     for tensor in tensors:
         exchange.broadcast(trees.as_bytes(tensor), source)
-    return trees.rebuild(node, tensors, device)
+    return trees.rebuild_parts(node, tensors, device)

@@ -38,6 +38,9 @@ def rebuild(node: Any, tensors: Sequence[Tensor], device: torch.device) -> Any:
             return tensors[body]
         case "device_tensor":
             return tensors[body].to(device)
+        case "sparse":
+            indices, values, shape = rebuild(body, tensors, device)
+            return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
         case "float":
             return float(body)
         case "bytes":
@@ -57,6 +60,16 @@ def rebuild(node: Any, tensors: Sequence[Tensor], device: torch.device) -> Any:
         case "counter":
             return Counter(dict(rebuild(body, tensors, device)))
     raise ValueError(f"unknown kind of value {kind!r}")
+
+
+def rebuild_parts(node: Any, tensors: Sequence[Tensor], device: torch.device) -> dict[str, Any]:
+    """Rebuild what `Replica.export` made. Only the script's own state returns to the GPU: the rest
+    is copied into place, and would meanwhile take as much memory there again."""
+    host = torch.device("cpu")
+    return {
+        name: rebuild(part, tensors, device if name.endswith("state") else host)
+        for name, part in node["dict"]
+    }
 
 
 def digest(value: object, where: str = "") -> int:
@@ -90,6 +103,10 @@ def _encode(value: object, tensors: list[Tensor], where: str) -> Any:
         case Tensor() if value.layout == torch.strided:
             tensors.append(value.detach())
             return {"tensor" if value.is_cpu else "device_tensor": len(tensors) - 1}
+        case Tensor() if value.is_sparse:
+            whole = value.detach().coalesce()
+            parts = [whole.indices(), whole.values(), list(whole.shape)]
+            return {"sparse": _encode(parts, tensors, where)}
         case bytes():
             return {"bytes": base64.b64encode(value).decode()}
         case PurePath():
@@ -107,5 +124,5 @@ def _encode(value: object, tensors: list[Tensor], where: str) -> Any:
             return {"counter" if isinstance(value, Counter) else "dict": pairs}
     raise UsageError(
         f"{where} is a {type(value).__name__}, which cannot be saved or sent to other workers; "
-        "use numbers, text, dense tensors, arrays, and lists, tuples, sets and dicts of those"
+        "use numbers, text, tensors, arrays, and lists, tuples, sets and dicts of those"
     )

@@ -1,7 +1,7 @@
 """A module beside its committed copy."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from paceline._training.slots import (
     MERGE_DTYPES,
     Slot,
     bare_name,
+    cache_slot,
     describe,
     is_finite,
     real,
@@ -26,8 +27,17 @@ class Weights:
     """The committed copy changes only in `apply`, `take_window`, `take_edits` and `load`. Until
     then the module's own values are untouched too, so a failed exchange can be done again."""
 
-    def __init__(self, model: nn.Module, device: torch.device, *, momentum: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        optimized: Callable[[], Collection[int]],
+        *,
+        momentum: bool,
+    ) -> None:
+        """`optimized` gives the ids of the parameters that the optimizers have now."""
         self._model = model
+        self._optimized = optimized
         self.device = device
         self._momentum = momentum
         self._riders: list[tuple[Passive, Tensor]] = []
@@ -36,7 +46,7 @@ class Weights:
 
     @property
     def signature(self) -> tuple[str, ...]:
-        return tuple(map(str, self._slots))
+        return _signature(self._slots)
 
     # Between epochs
 
@@ -51,12 +61,23 @@ class Weights:
 
     def take_edits(self) -> None:
         """Commit the module as it is now, whatever has become of its structure."""
-        self._lay_out(slots_of(self._model), trained=None)
+        slots, optimized = slots_of(self._model), self._optimized()
+        # Momentum is for what an optimizer moves, and needs finite changes. An EMA copy, or a
+        # parameter that holds infinity, is only averaged.
+        trained = {
+            slot.name
+            for slot in slots
+            if slot.tensor.requires_grad
+            and id(slot.tensor) in optimized
+            and slot.values.dtype in MERGE_DTYPES
+            and is_finite(slot.values)
+        }
+        self._lay_out(slots, trained, {slot.name: slot.values for slot in slots})
 
     def restore(self) -> None:
         slots = slots_of(self._model)
         if not self._has_layout(slots):
-            self._refuse_other_structure(tuple(map(str, slots)), self.signature, "the run")
+            _refuse_other_structure(_signature(slots), self.signature, "the run")
             self._rebind(slots)
         for lane in self._lanes.values():
             lane.restore()
@@ -130,7 +151,7 @@ class Weights:
     def module_digest(self) -> int:
         crc = 0
         for slot in slots_of(self._model):
-            crc = checksum(slot.values, crc)
+            crc = crc if slot.cache else checksum(slot.values, crc)
         return crc
 
     def export(self) -> dict[str, Any]:
@@ -144,10 +165,11 @@ class Weights:
                 values[slot.name] = view.to(slot.dtype.to_real())
                 if values[slot.name].dtype != view.dtype:
                     masters[slot.name] = view
-            if lane.velocity is not None and bool(lane.velocity.any()):
+            if lane.velocity is not None:
                 velocity |= zip(names, lane.split(lane.velocity), strict=True)
         return {
             "values": {slot.name: _as_in(slot, values[slot.name]) for slot in self._slots},
+            "caches": [slot.name for slot in self._slots if slot.cache],
             "requires_grad": sorted(self._requires_grad),
             "trained": [slot.name for lane in self._lanes.values() for slot in lane.slots],
             "masters": masters,
@@ -155,106 +177,104 @@ class Weights:
         }
 
     def check_fits(self, exported: Mapping[str, Any], source: str) -> None:
-        theirs = {name: describe(t.dtype, t.shape) for name, t in exported["values"].items()}
-        self._refuse_other_structure(
-            tuple(map(str, slots_of(self._model))),
-            tuple(f"{name}: {kind}" for name, kind in theirs.items()),
-            source,
+        theirs = tuple(
+            f"{name}: {describe(tensor.dtype, tensor.shape)}"
+            for name, tensor in exported["values"].items()
+            if name not in exported["caches"]
         )
+        _refuse_other_structure(_signature(slots_of(self._model)), theirs, source)
 
     def load(self, exported: Mapping[str, Any]) -> None:
         """Take on what has passed `check_fits`."""
-        slots = slots_of(self._model)
-        for slot in slots:
-            _overwrite(slot.values, real(exported["values"][slot.name]))
+        own = {slot.name: slot for slot in slots_of(self._model) if not slot.cache}
+        values = exported["values"]
+        slots = [own.get(name) or cache_slot(self._model, name, values[name]) for name in values]
         _set_requires_grad(slots, set(exported["requires_grad"]))
-        self._lay_out(slots, trained=set(exported["trained"]))
+        self._lay_out(
+            slots, set(exported["trained"]), {name: real(values[name]) for name in values}
+        )
         for lane in self._lanes.values():
-            _fill(lane, lane.committed, exported["masters"])
-            if lane.velocity is not None:
+            _fill(lane, lane.committed, values | exported["masters"])
+            if any(slot.name in exported["velocity"] for slot in lane.slots) and self._momentum:
+                lane.velocity = torch.zeros_like(lane.committed)
                 _fill(lane, lane.velocity, exported["velocity"])
+        self.restore()
 
     def state_dict_keys(self) -> dict[str, str | Tensor]:
         """For each key of the bare module's `state_dict`, its slot's name, or else its tensor."""
         slots = slots_of(self._model)
         if not self._has_layout(slots):
-            return {slot.name: slot.name for slot in self._slots}
-        names = {id(slot.tensor): slot.name for slot in slots}
+            return {slot.name: slot.name for slot in self._slots if not slot.cache}
+        names = {id(slot.tensor): slot.name for slot in slots if not slot.cache}
         return {
             bare_name(key): names.get(id(value), value)
             for key, value in self._model.state_dict(keep_vars=True).items()
             if isinstance(value, Tensor)
         }
 
-    def _lay_out(self, slots: list[Slot], trained: Collection[str] | None) -> None:
-        if trained is None:
-            # Momentum needs finite changes, so a parameter that holds infinity is only averaged.
-            trained = {
-                slot.name
-                for slot in slots
-                if slot.tensor.requires_grad
-                and slot.values.dtype in MERGE_DTYPES
-                and is_finite(slot.values)
-            }
+    def _lay_out(
+        self, slots: list[Slot], trained: Collection[str], values: Mapping[str, Tensor]
+    ) -> None:
         self._slots = slots
         self._requires_grad = _requiring_grad(slots)
         self._lanes: dict[torch.dtype, Lane] = {}
         self._passives: list[Passive] = []  # The old copies go before the new ones come.
-        self._passives = [Passive(slot) for slot in slots if slot.name not in trained]
+        self._passives = [
+            Passive(slot, values[slot.name], self.device)
+            for slot in slots
+            if slot.name not in trained
+        ]
         for dtype in (torch.float32, torch.float64):
             own = [s for s in slots if s.name in trained and MERGE_DTYPES[s.values.dtype] == dtype]
             self._lanes[dtype] = Lane(own, dtype, self.device, momentum=self._momentum)
 
     def _has_layout(self, slots: list[Slot]) -> bool:
         def places(slots: list[Slot]) -> list[tuple[str, int]]:
-            return [(str(slot), id(slot.owner)) for slot in slots]
+            return [(str(slot), id(slot.owner)) for slot in slots if not slot.cache]
 
         return places(slots) == places(self._slots)
 
     def _rebind(self, slots: list[Slot]) -> None:
         """Point at modules that have replaced others of the same shape."""
-        by_name = {slot.name: slot for slot in slots}
-        self._slots = [by_name[slot.name] for slot in self._slots]
+        by_name = {slot.name: slot for slot in slots if not slot.cache}
+        self._slots = [by_name.get(slot.name, slot) for slot in self._slots]
         for lane in self._lanes.values():
             lane.slots = [by_name[slot.name] for slot in lane.slots]
         for passive in self._passives:
-            passive.slot = by_name[passive.slot.name]
+            passive.slot = by_name.get(passive.slot.name, passive.slot)
 
-    @staticmethod
-    def _refuse_other_structure(
-        ours: tuple[str, ...], theirs: tuple[str, ...], source: str
-    ) -> None:
-        for difference in list_differences("another model", ours, theirs):
-            raise UsageError(
-                f"{difference.explain('this worker', source)}. A change of structure, such as "
-                "torch.nn.utils.prune makes, must be made by every worker, and made again before "
-                "Run by a script that resumes or joins"
-            )
+
+def _signature(slots: list[Slot]) -> tuple[str, ...]:
+    return tuple(str(slot) for slot in slots if not slot.cache)
+
+
+def _refuse_other_structure(ours: tuple[str, ...], theirs: tuple[str, ...], source: str) -> None:
+    for difference in list_differences("another model", ours, theirs):
+        raise UsageError(
+            f"{difference.explain('this worker', source)}. A change of structure, such as "
+            "torch.nn.utils.prune makes, must be made by every worker, and made again before "
+            "Run by a script that resumes or joins"
+        )
 
 
 def _requiring_grad(slots: list[Slot]) -> set[str]:
-    return {slot.name for slot in slots if slot.tensor.is_leaf and slot.tensor.requires_grad}
+    return {slot.name for slot in _with_flags(slots) if slot.tensor.requires_grad}
 
 
 def _set_requires_grad(slots: list[Slot], names: Collection[str]) -> None:
-    for slot in slots:
-        if slot.tensor.is_leaf:
-            slot.tensor.requires_grad_(slot.name in names)
+    for slot in _with_flags(slots):
+        slot.tensor.requires_grad_(slot.name in names)
+
+
+def _with_flags(slots: list[Slot]) -> list[Slot]:
+    return [slot for slot in slots if not slot.cache and slot.tensor.is_leaf]
 
 
 def _as_in(slot: Slot, values: Tensor) -> Tensor:
     return torch.view_as_complex(values.clone()) if slot.dtype.is_complex else values
 
 
-def _overwrite(target: Tensor, source: Tensor) -> None:
-    """`copy_`, which also copes with a target that was made by `expand`."""
-    for dim, stride in enumerate(target.stride()):
-        if stride == 0 and target.shape[dim] > 1:
-            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
-    target.copy_(source)
-
-
 def _fill(lane: Lane, flat: Tensor, values: Mapping[str, Tensor]) -> None:
     for slot, view in zip(lane.slots, lane.split(flat), strict=True):
         if slot.name in values:
-            view.copy_(values[slot.name])
+            view.copy_(real(values[slot.name]))
