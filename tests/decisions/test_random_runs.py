@@ -9,6 +9,7 @@ from paceline._coordinator.ledger import Ledger
 from paceline._protocol import spans
 
 from simulator import random_run
+from simulator.faults import FAULTS
 
 
 @pytest.mark.parametrize("workers", range(1, 65))
@@ -27,7 +28,7 @@ def test_faults_at_every_point(first_seed):
     for seed in range(first_seed, first_seed + 100):
         faults += random_run(seed, faults=True).faults
 
-    assert len(faults) == 9 and min(faults.values()) >= 10
+    assert set(faults) == set(FAULTS) and min(faults.values()) >= 10
 
 
 def test_a_seed_replays_exactly():
@@ -80,7 +81,7 @@ def test_the_simulator_catches_a_planted_bug(plant, monkeypatch):
     plant(monkeypatch)
 
     with pytest.raises(
-        AssertionError, match=r"ledger does not match|twice|disagree|different"
+        AssertionError, match=r"ledger does not match|twice|disagree|different|not the committed"
     ) as e:
         for seed in range(100):
             random_run(seed, faults=True)

@@ -231,3 +231,113 @@ def test_a_paused_coordinator_blames_no_worker():
     world.run()
 
     assert world.alerts() == []
+
+
+def interrupt(world, at_s):
+    world.later(at_s, world.handle, events.Halt(143, "SIGTERM"))
+    return world
+
+
+def test_a_halt_commits_the_others_windows_though_one_worker_is_stuck():
+    script = Script(step_s=lambda worker: 500 if worker.rank == 2 and worker.now > 59 else 0.01)
+    world = interrupt(World(make_job(100_000), 3, script, exchange_s=0.5), 60).run()
+
+    assert steps_lost(world)[0] == steps_lost(world)[1] == 0
+    assert saves(world) == [("interrupt", 0)]
+
+
+def test_a_halt_does_not_sit_out_a_stalled_exchange():
+    world = interrupt(World(make_job(100_000), 2), 25)
+    world.collectives.stalls = lambda command: world.now > 20
+    world.run()
+
+    assert saves(world) == [("interrupt", 0)] and world.now < 32
+
+
+def test_a_halt_keeps_what_the_primary_is_doing_between_epochs():
+    script = Script(
+        bottom_s=lambda worker: 10 * worker.is_primary,
+        edits_at_bottom=lambda worker: worker.is_primary,
+    )
+    world = interrupt(World(make_job(2000, epochs=2), 2, script), 18).run()
+
+    assert world.workers[0].saved[-1] == (1, "opening", 1)
+    assert world.workers[0].model.edits == ((0, "bottom"),)
+
+
+def test_a_halt_while_every_link_is_down_still_saves():
+    world = World(make_job(3000), 1)
+    world.later(3, lambda: world.cut(world.workers[0].link))
+    world.later(3.001, lambda: world.handle(events.Closed(0)))
+    interrupt(world, 3.002).run()
+
+    assert saves(world) == [("interrupt", 0)]
+
+
+def test_a_link_that_is_back_at_once_is_no_failure():
+    world = World(make_job(3000, min_workers=2, max_failures=0), 2)
+    for worker in world.workers:
+        world.later(3, lambda worker=worker: world.cut(worker.link))
+
+    assert len(world.run().finishers) == 2
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_worker_lost_while_the_coordinator_is_down_is_reported_and_counted(fault):
+    world = World(make_job(3000, max_failures=0), 2)
+    world.later(3, world.kill_coordinator)
+    world.later(3.1, getattr(world, fault), world.workers[1], *[100] * (fault == "freeze"))
+    world.run()
+
+    assert [departed.worker.rank for departed in world.of(records.Departed)] == [1]
+    assert "rank 1 on sim" in world.ended.reason and "max_failures (0)" in world.ended.reason
+    assert saves(world)[-1] == ("failure", 0)
+
+
+def test_the_last_worker_saves_though_it_crashed_while_the_coordinator_was_down():
+    world = World(make_job(3000), 1)
+    world.later(3, world.kill_coordinator)
+    world.later(3.1, world.crash, world.workers[0])
+
+    assert saves(world.run()) == [("failure", 0)]
+
+
+def test_a_crash_during_the_final_checkpoint_fails_the_run():
+    world = World(make_job(30), 1)
+    world.on(m.Save, lambda worker: world.later(0.01, world.crash, worker), nth=2)
+
+    assert world.run().ended.status == 1
+
+
+def test_a_writer_that_hangs_is_replaced_though_requests_keep_coming():
+    script = Script(save_s=lambda worker: 1e9 if worker.rank == 0 else 0.05)
+    world = World(make_job(1000, epochs=12, stall_timeout=20), 2, script).run()
+
+    assert "has not finished a checkpoint in 20 s" in world.alerts("checkpoint")[0].text
+    assert saves(world).count(("epoch", 1)) >= 6 and world.now < 65
+
+
+def test_a_stand_in_writes_the_primarys_state():
+    world = World(make_job(300, epochs=4), 2, Script(cannot_save=lambda w: w.rank == 0)).run()
+
+    assert [state for _, stage, state in world.workers[1].saved if stage == "opening"] == [2, 3]
+
+
+def test_a_full_disk_does_not_cut_windows_short():
+    def rounds(script):
+        job = make_job(6000, checkpoint_interval=20)
+        return len(World(job, 2, script, exchange_s=0.3).run().of(records.Round))
+
+    slow = {"step_s": lambda worker: 0.1}
+    assert rounds(Script(cannot_save=lambda worker: True, **slow)) <= rounds(Script(**slow)) + 5
+
+
+def test_workers_that_are_all_past_a_rewound_epoch_save_and_stop():
+    script = Script(step_s=lambda worker: 30 if (worker.rank, worker.steps) == (1, 20) else 0.01)
+    world = World(make_job(1000, epochs=3, heartbeat_timeout=5), 2, script)
+    world.later(14, world.freeze, world.workers[0], 18)
+    world.later(33, world.kill, world.workers[1])
+    world.run()
+
+    assert "went back to an epoch" in world.ended.reason
+    assert saves(world)[-1] == ("failure", 0)

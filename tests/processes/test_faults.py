@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -82,7 +83,9 @@ def test_a_frozen_worker_is_evicted_and_comes_back_as_a_joiner(jobs):
 
 
 def test_a_worker_whose_loader_processes_outlive_it_is_seen_to_die(jobs):
-    script = jobs.script("train_cells(3000, 2, batch_size=1, step_s=0, hold='go', loader={'num_workers': 1})")
+    script = jobs.script(
+        "train_cells(3000, 2, batch_size=1, step_s=0, hold='go', loader={'num_workers': 1})"
+    )
     job = jobs.run(2, "--heartbeat-timeout", "1000", script)
     job.wait_for_work(0, 1)
     os.kill(job.pid(1), signal.SIGKILL)
@@ -397,3 +400,42 @@ def test_crossing_a_limit_saves_and_stops(jobs, flag, value, kills):
     assert f"{flag[2:].replace('-', '_')} ({value})" in job.err
     assert job.records("checkpoint")[-1]["reason"] == "failure"
     assert job.results() == {}
+
+
+def test_max_restarts_goes_on_from_the_checkpoint_when_everything_dies(jobs):
+    script = jobs.script(HELD.replace(")", ", checkpoint_interval=1)"))
+    job = jobs.run(1, "--max-restarts", "2", script)
+    for deaths, victims in enumerate([list, job.coordinators], 1):
+        job.wait_for_work(0)
+        job.wait_for_record("checkpoint", len(job.records("checkpoint")) + 1)
+        for pid in [*(process.pid for process in victims()), job.pid(0)]:
+            os.kill(pid, signal.SIGKILL)
+        job.wait_for_record("started", deaths + 1)
+
+    finish(jobs, job, [0])
+    assert job.out.count("resuming in epoch 1") == 2
+
+
+def test_a_worker_that_freezes_while_the_coordinator_is_down_is_cleared_away(jobs):
+    job = jobs.run(2, *SHORT_TIMEOUT, jobs.script(HELD))
+    job.wait_for_work(0, 1)
+    os.kill(job.pid(1), signal.SIGSTOP)
+    job.coordinators()[0].kill()
+    assert "did not come back" in job.wait_for_record("alert", kind="lost", rank=1)["text"]
+
+    finish(jobs, job, [0])
+
+
+def test_suspending_the_whole_job_is_no_stall(jobs):
+    job = jobs.run(2, "--stall-timeout", "4", *SHORT_TIMEOUT, jobs.script(HELD))
+    job.wait_for_work(0, 1)
+    processes = job.processes()
+    for process in processes:
+        process.suspend()
+    time.sleep(5)
+    for process in processes:
+        process.resume()
+    job.wait_for_work(0, 1)
+
+    finish(jobs, job, [0, 1])
+    assert job.records("alert", kind="stall") == []

@@ -82,15 +82,17 @@ def test_every_kind_of_tensor_is_merged_in_its_own_way(jobs):
                 for dtype in ("float16", "bfloat16", "float64", "complex64"):
                     setattr(self, f"as_{dtype}", nn.Parameter(torch.full([3], 1 / 64, dtype=getattr(torch, dtype))))
                 self.frozen = nn.Parameter(ODD.clone(), requires_grad=False)
-                self.average = nn.Parameter(torch.zeros(6), requires_grad=False)
+                self.average = nn.Parameter(torch.zeros(6))  # In no optimizer, as an EMA copy.
                 self.register_buffer("mask", ODD.clone())
                 self.register_buffer("rebound", torch.zeros(2), persistent=False)
+                self.register_buffer("grows", torch.ones(1), persistent=False)
                 self.register_buffer("lowest", torch.tensor([float("inf"), float("inf")]))
                 self.register_buffer("huge", torch.tensor([2**62 + 1, -7]))
                 self.register_buffer("flags", torch.zeros(2, dtype=torch.bool))
 
             def forward(self, x):
-                self.average.data.lerp_(self.first.bias.data, 0.1)
+                self.average.data.fill_(1.0)
+                self.grows = torch.ones(1 + RANK)
                 self.rebound = self.rebound + 1
                 self.lowest[0] = min(self.lowest[0], x.min())
                 self.huge[0] += 2
@@ -100,7 +102,8 @@ def test_every_kind_of_tensor_is_merged_in_its_own_way(jobs):
 
         model = Model()
         identities = [id(p) for p in model.parameters()]
-        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.002)
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p is not model.average], lr=0.002)
+        group = optimizer.param_groups[0]
         with paceline.Run(model, optimizer, regression(1600), batch_size=8, epochs=2) as run:
             start = model.first.weight.detach().clone()
             draws = (torch.rand(1).item(), __import__("numpy").random.rand(), __import__("random").random())
@@ -109,6 +112,8 @@ def test_every_kind_of_tensor_is_merged_in_its_own_way(jobs):
                     optimizer.zero_grad()
                     F.mse_loss(model(x), y).backward()
                     optimizer.step()
+        assert len(model.grows) == 1 + RANK and group is optimizer.param_groups[0]
+        del model.grows
         assert model.second.weight is model.first.weight
         assert identities == [id(p) for p in model.parameters()]
         report(run, model, start=start, draws=draws, odd=ODD)
@@ -124,7 +129,9 @@ def test_every_kind_of_tensor_is_merged_in_its_own_way(jobs):
     assert torch.equal(model["frozen"].view(torch.int32), odd)
     assert torch.equal(model["mask"].view(torch.int32), odd)
     assert all((model[name] != 1 / 64).all() for name in model if name.startswith("as_"))
-    assert model["average"].abs().min() > 0 and model["rebound"].min() > 1
+    assert (
+        model["average"].tolist() == pytest.approx([1] * 6, abs=1e-6) and model["rebound"].min() > 1
+    )
     assert model["lowest"][0] < 0 and model["lowest"][1] == float("inf")
     assert model["huge"][0] > 2**62 + 1 and model["huge"][0] % 2 == 1 and model["huge"][1] == -7
     assert model["flags"].tolist() == [True, False]

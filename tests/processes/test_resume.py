@@ -93,7 +93,7 @@ def test_resuming_from_every_checkpoint_trains_every_sample_once(jobs):
     for path in checkpoints:
         shutil.copytree(path, jobs.home / path.name / "checkpoints" / path.name)
     again = jobs.start(sys.executable, script, *(path.name for path in checkpoints)).finish()
-    assert again.out.count("resuming") == len(checkpoints)
+    assert again.out.count("paceline: resuming") == len(checkpoints)
 
 
 def test_a_folder_that_holds_a_run_or_is_live_is_refused(jobs):

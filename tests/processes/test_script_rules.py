@@ -98,6 +98,7 @@ def test_leaving_the_epoch_loop_ends_the_run_for_all(jobs):
         bodies.append(epoch.index)
         if run.rank == 1:
             break
+    time.sleep(3 * run.rank)
         """,
     )
 

@@ -9,6 +9,9 @@ from simulator.world import World
 
 HEARTBEAT_TIMEOUT_S = 5.0
 
+_FATAL = ("kill", "respawn", "crash", "preempt", "freeze")
+FAULTS = (*_FATAL, "pause", "delay", "cut", "join", "coordinator")
+
 # Aiming at messages puts faults into the narrow gaps of a round, which a random time would miss.
 _TRIGGERS = {
     m.Hello: 4,
@@ -51,12 +54,10 @@ class FaultPlan:
             return
         if worker not in alive or rng.random() < 0.4:
             worker = rng.choice(alive)
-        fault = rng.choice(
-            ["kill", "respawn", "preempt", "freeze", "pause", "delay", "cut", "join", "coordinator"]
-        )
-        if fault in ("kill", "respawn", "preempt", "freeze") and not self._can_spare(worker):
+        fault = rng.choice(FAULTS)
+        if fault in _FATAL and (worker in self._doomed or not self._can_spare(worker)):
             fault = "coordinator"
-        if fault in ("delay", "cut") and worker.link is None:
+        if fault in ("delay", "cut", "crash") and worker.link is None:
             return
         world.faults[fault] += 1
         match fault:
@@ -67,6 +68,9 @@ class FaultPlan:
             case "preempt":
                 self._doomed.add(worker)
                 world.preempt(worker)
+            case "crash":
+                self._doomed.add(worker)
+                world.later(0, world.crash, worker, owner=worker)
             case "freeze":
                 world.freeze(worker, HEARTBEAT_TIMEOUT_S * rng.uniform(0.5, 4))
             case "pause":

@@ -31,6 +31,7 @@ class Script:
     breaks: Callable = _never
     stops: Callable = _never
     cannot_save: Callable = _never
+    save_s: Callable = lambda worker: 0.05
     drift: Callable = lambda worker: 0.01
     gpu: Callable = lambda worker: None
     validation_batches: int = 23

@@ -37,6 +37,7 @@ class SimWorker:
         self.is_primary = False
         self.steps = 0
         self.windows = []  # (epoch, steps, seconds) for each.
+        self.saved = []  # (epoch, stage, state) for each checkpoint that it was asked for.
         self.evaluated = []  # How many batches it scored in each call.
         self._staged = None
         self._left_epoch, self._stop, self._audit = None, False, False
@@ -74,6 +75,16 @@ class SimWorker:
             self.outcome = yield from self._meet(OVER)
         except Dismissed as dismissed:
             self.outcome = dismissed.args[0]
+
+    def crash(self):
+        self.send(m.Crash("raised a simulated error"))
+        while not isinstance(self.outcome, m.Dismiss | m.Finish):
+            while not self.inbox:
+                yield None
+            self.outcome = self.inbox.popleft()
+            if isinstance(self.outcome, m.Save):
+                self._save(self.outcome)
+        self.outcome = m.Dismiss(1, "its script raised")
 
     def _epoch(self):
         script = self.script
@@ -221,4 +232,5 @@ class SimWorker:
     def _save(self, save):
         error = "No space left on device" if self.script.cannot_save(self) else None
         saved = m.Saved(save.request, self.progress.round, save.reason, "path", error)
-        self.world.later(0.05, self.send, saved, owner=self)
+        self.saved.append((self.progress.epoch, self.progress.stage, self.state))
+        self.world.later(self.script.save_s(self), self.send, saved, owner=self)

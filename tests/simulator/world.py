@@ -9,6 +9,7 @@ from paceline._coordinator import events as e
 from paceline._coordinator.core import Coordinator
 from paceline._protocol import messages as m
 from paceline._protocol import records
+from paceline._protocol.ticket import Muster
 
 from simulator.collectives import Collectives
 from simulator.oracle import Oracle
@@ -42,7 +43,7 @@ class World:
         self._queue, self._order = [], itertools.count()
         self._links, self._members = {}, set()
         self._term, self._coordinator, self._paused_until = -1, None, 0.0
-        self._start_coordinator(range(workers))
+        self._start_coordinator(starting=tuple(range(workers)))
         for rank in range(workers):
             self.spawn(rank, joiner=False, job=(jobs or {}).get(rank))
         self.later(TICK_S, self._tick)
@@ -116,17 +117,25 @@ class World:
     def freeze(self, worker, duration_s):
         worker.frozen_until = max(worker.frozen_until, self.now + duration_s)
 
+    def crash(self, worker):
+        """Its script raises."""
+        worker.life = worker.crash()
+        worker.asleep = True
+        self.wake(worker)
+
     def preempt(self, worker):
         worker.inbox.append(m.Leave(15))
         self.later(0, self.wake, worker, owner=worker)
 
-    def _resume(self, worker):
+    def _resume(self, worker, life=None):
+        if life not in (None, worker.life):
+            return
         busy_s = next(worker.life, "ended")
         worker.asleep = busy_s is None
         if busy_s == "ended":
             self.kill(worker)
         elif busy_s is not None:
-            self.later(busy_s, self._resume, worker, owner=worker)
+            self.later(busy_s, self._resume, worker, worker.life, owner=worker)
 
     # The network
 
@@ -226,14 +235,21 @@ class World:
 
     def _restart_coordinator(self):
         alive = {worker.identity for worker in self.workers if worker.alive}
-        if self.of(records.Started):
-            self._start_coordinator({worker.rank for worker in self._members & alive})
-        else:
-            self._start_coordinator({w.rank for w in alive if w.rank < self.launched})
+        if not self.of(records.Started):
+            self._start_coordinator(
+                starting=tuple({w.rank for w in alive if w.rank < self.launched})
+            )
+            return
+        former = sorted(self._members, key=lambda worker: worker.pid)
+        self._start_coordinator(former=tuple(former))
+        for worker in former:
+            if worker not in alive:
+                self.handle(e.Exited(worker.rank, worker.pid, "was killed"))
 
-    def _start_coordinator(self, expected):
+    def _start_coordinator(self, **expected):
         self._term += 1
-        self._coordinator = Coordinator(self.launched, expected, self._term, self.ended)
+        muster = Muster(launched=self.launched, term=self._term, ended=self.ended, **expected)
+        self._coordinator = Coordinator(muster)
         self.handle(e.Housed("folder"))
 
     def _at_coordinator(self, link, message):

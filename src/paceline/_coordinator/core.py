@@ -1,7 +1,5 @@
 """The coordinator's one entry point, which hands each event to the part that decides on it."""
 
-from collections.abc import Collection
-
 from paceline._coordinator import events as e
 from paceline._coordinator.membership import Membership
 from paceline._coordinator.outbox import Outbox
@@ -9,33 +7,20 @@ from paceline._coordinator.roster import Member
 from paceline._protocol import messages as m
 from paceline._protocol import records
 from paceline._protocol.errors import FAILED_STATUS
+from paceline._protocol.ticket import Muster
 
 # A longer gap between two events means that the coordinator itself was not running.
 _PAUSE_S = 1.0
 
 
 class Coordinator:
-    """`launched` workers began the run, and those with the `expected` ranks will say hello.
-
-    `term` counts the coordinators that this launch has had before this one. If one of them
-    `ended` the run, this one only repeats that verdict to those who missed it.
-    """
-
-    def __init__(
-        self,
-        launched: int,
-        expected: Collection[int],
-        term: int = 0,
-        ended: records.Ended | None = None,
-    ) -> None:
-        self._launched = launched
-        self._expected = set(expected)
-        self._out = Outbox(term)
+    def __init__(self, muster: Muster) -> None:
+        self.ended = muster.ended
+        self._muster = muster
+        self._out = Outbox(muster.term)
         self._folder: str | None = None
-        self._term = term
         self._early: list[e.Exited | e.Halt] = []  # They came before any worker did.
         self._run: Membership | None = None
-        self.ended = ended
         self._heartbeat_s = 1.0
         self._heartbeat_at = 0.0
 
@@ -70,7 +55,7 @@ class Coordinator:
                 member.heard_at = self._out.now
                 self._receive(run, member, message)
             case e.Closed(link) if run and (member := run.roster.on_link(link)):
-                run.lose(member, "lost", "lost its connection")
+                run.disconnected(member)
             case e.Undelivered(link, name) if run and (member := run.roster.on_link(link)):
                 text = f"a {name} message did not reach {member}, which is still running"
                 self._out.alert("undelivered", text, member.rank)
@@ -78,7 +63,7 @@ class Coordinator:
                 run.exited(rank, pid, how)
             case e.Halt(status, reason) if run:
                 run.course.halt(status, reason)
-            case e.Halt(status, reason) if self._term == 0 or self._folder is None:
+            case e.Halt(status, reason) if self._muster.term == 0 or self._folder is None:
                 self._end(records.Ended(status, reason))
             case e.Exited() | e.Halt():
                 self._early.append(event)
@@ -112,7 +97,7 @@ class Coordinator:
         assert self._folder is not None
         self._out.emit(records.Opened(self._folder, first.job.settings))
         self._heartbeat_s = first.job.settings.heartbeat_interval_s
-        self._run = Membership(self._out, first, self._folder, self._expected, self._launched)
+        self._run = Membership(self._out, first, self._folder, self._muster)
         for event in self._early:
             self._dispatch(event)
         return self._run
@@ -144,4 +129,4 @@ def _verdict(ended: records.Ended, worker: m.Worker | None) -> m.Finish | m.Dism
         return m.Dismiss(ended.status, ended.reason)
     if worker in ended.finishers and ended.primary is not None:
         return m.Finish(m.Cohort(len(ended.finishers), ended.primary))
-    return m.Dismiss(FAILED_STATUS, "the run has already ended", alone=True)
+    return m.Dismiss(FAILED_STATUS, "the run has already ended")

@@ -27,6 +27,9 @@ class _Ending:
     since: float
     saving: bool = False
 
+    def patient(self, now: float) -> bool:
+        return now < self.since + HALT_PATIENCE_S
+
     @property
     def save_reason(self) -> SaveReason:
         if self.record.status == 0:
@@ -60,6 +63,7 @@ class Course:
 
     def halt(self, status: int, reason: str) -> None:
         """Commit what can be, save, and end the run. The first reason stands."""
+        self._reconsider_completion()
         if self._ending is None:
             self._ending = _Ending(Ended(status, reason), self._out.now)
             self.rounds.close()
@@ -94,15 +98,17 @@ class Course:
     def tick(self) -> None:
         self.exchanges.tick()
         self.saves.tick()
-        if self.saves.wanted == "interval" and not self._roster.primary_behind:
+        if self.saves.worth_a_commit:
             self.rounds.close()
+        if self._ending and not self._ending.patient(self._out.now) and self.exchanges.lagging:
+            self.exchanges.abandon()
+            self.rounds.drop()
 
     def step(self) -> bool:
         """Do the next thing. False if there is nothing to do but wait."""
         if self.ended or self.exchanges.running:
             return False
-        if self._ending and self._ending.record.status == 0 and not self._all_at_the_end():
-            self._ending = None  # A worker came or went during the last checkpoint.
+        self._reconsider_completion()
         if self.exchanges.verdict:
             self.rounds.drop()
         if verdict := self.exchanges.verdict or self.rounds.verdict:
@@ -128,7 +134,6 @@ class Course:
         progress, roster = held[source], self._roster
         self.journal.rewind_to(source)
         roster.ranks = max(roster.ranks, progress.ranks)
-        roster.failures = max(roster.failures, progress.failures)
         if progress.commit == 0:
             self.journal.commit(progress, [source], "restore")
             return True
@@ -175,6 +180,8 @@ class Course:
             for member in behind:
                 member.needs_state = False
                 self.journal.tell(member, "apply")
+            if self.saves.wanted == "epoch":
+                self.saves.after_commit()
 
         self.exchanges.start([source, *behind], command, finish)
         return True
@@ -216,9 +223,7 @@ class Course:
             return True
         stage = self.journal.progress.stage
         if stage == "training":
-            if ready := self._roster.ready():
-                self.rounds.deal(ready)
-            return bool(ready)
+            return self.rounds.deal() or self._halt_if_all_are_past_the_epoch()
         if self._roster.primary_behind and stage != "opening":
             return False
         if stage != "done":
@@ -231,6 +236,19 @@ class Course:
             self.halt(0, "training completed")
         return True
 
+    def _halt_if_all_are_past_the_epoch(self) -> bool:
+        """After a rewind, a script cannot go back to an epoch that it has left."""
+        if len(self._roster.ready()) < len(self._roster):
+            return False
+        self.halt(
+            FAILED_STATUS, "the run went back to an epoch that all remaining workers have left"
+        )
+        return True
+
+    def _reconsider_completion(self) -> None:
+        if self._ending and self._ending.record.status == 0 and not self._all_at_the_end():
+            self._ending = None  # A worker came or went during the last checkpoint.
+
     def _all_at_the_end(self) -> bool:
         """Whether every worker that ever had a model waits with the final one."""
         members = [member for member in self._roster if member.progress]
@@ -241,13 +259,20 @@ class Course:
 
     def _wind_down(self, ending: _Ending) -> bool:
         roster, stage = self._roster, self.journal.progress.stage
-        patient = self._out.now < ending.since + HALT_PATIENCE_S
+        patient = ending.patient(self._out.now)
+        if roster.primary and roster.primary_behind and not ending.saving:
+            # A later checkpoint would skip what the primary has yet to finish between epochs.
+            self.rounds.drop()
+            self._gates.rewind_to(roster.primary)
+            return True
         able = [member for member in roster.current() if not member.crashed]
         if self.rounds.open:
             if self.rounds.advance():
                 return True
             if able and (patient or self.rounds.is_within_a_step(ending.since)):
                 return False
+            if self.rounds.go_on_without_the_rest():
+                return True
             self.rounds.drop()
         if not ending.saving:
             primary = roster.primary

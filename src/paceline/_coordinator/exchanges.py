@@ -15,7 +15,7 @@ ATTEMPTS = 3
 @dataclass
 class _Running:
     id: int
-    deadline: float
+    since: float
     pending: set[Member]
     finish: Callable[[int], None]
 
@@ -34,10 +34,20 @@ class Exchanges:
         self._backend: Backend | None = None
         self._nccl_works: bool | None = None
         self._failures = 0
+        self._longest_s = 0.0
 
     @property
     def running(self) -> bool:
         return self._running is not None
+
+    @property
+    def lagging(self) -> bool:
+        """Whether the running exchange has taken far longer than any before it."""
+        running = self._running
+        return running is not None and self._out.now > running.since + 3 * self._longest_s + 1
+
+    def abandon(self) -> None:
+        self._running = self._group = None
 
     def start(
         self,
@@ -50,8 +60,7 @@ class Exchanges:
             self._group, self.members = self._out.new_id(), members
             self._choose_backend()
         assert self._backend is not None
-        deadline = self._out.now + self._settings.exchange_timeout
-        self._running = _Running(self._out.new_id(), deadline, set(members), finish)
+        self._running = _Running(self._out.new_id(), self._out.now, set(members), finish)
         for index, member in enumerate(self.members):
             member.staged = None
             group = Group(self._group, len(members), index, self._backend)
@@ -70,6 +79,7 @@ class Exchanges:
         running.pending.discard(member)
         if not running.pending:
             self._running, self._failures = None, 0
+            self._longest_s = max(self._longest_s, self._out.now - running.since)
             if self._backend == "nccl":
                 self._nccl_works = True
             running.finish(exchange)
@@ -80,12 +90,12 @@ class Exchanges:
 
     def lost(self, member: Member) -> None:
         if self._group is not None and member in self.members:
-            self._running = self._group = None
+            self.abandon()
             self._failures = 0
 
     def tick(self) -> None:
         now, running = self._out.now, self._running
-        if running is None or now < running.deadline:
+        if running is None or now < running.since + self._settings.exchange_timeout:
             return
         # A silent member explains the stall, and the heartbeat timeout will deal with it.
         if all(now - m.heard_at < 3 * self._settings.heartbeat_interval_s for m in self.members):
@@ -96,7 +106,7 @@ class Exchanges:
             self._fail(text)
 
     def _fail(self, why: str) -> None:
-        self._running = self._group = None
+        self.abandon()
         if self._backend == "nccl" and self._settings.backend == "auto" and not self._nccl_works:
             self._nccl_works = False
             self._out.alert("backend", f"NCCL does not work here, so Gloo is used. {why}")

@@ -1,23 +1,25 @@
 """Who may enter the run, and when it has everyone that it needs to begin."""
 
 import itertools
-from collections.abc import Collection
 
 from paceline._coordinator.roster import Roster
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import folder_differences, job_differences
-from paceline._protocol.messages import Hello
+from paceline._protocol.messages import Hello, Worker
+from paceline._protocol.ticket import Muster
 
 
 class Formation:
     """The first worker to say hello defines the job, and starts the clock for the others."""
 
-    def __init__(self, first: Hello, expected: Collection[int], launched: int, now: float) -> None:
+    def __init__(self, first: Hello, muster: Muster, now: float) -> None:
         self.job = first.job
-        self.missing = set(expected)
+        self.missing: dict[int, Worker | None] = dict.fromkeys(muster.starting)
+        self.missing |= {worker.rank: worker for worker in muster.former}
+        self.earlier_failures = 0
         self.after_restart = False  # Some worker has trained under an earlier coordinator.
         self._first = first
-        self._launched = launched
+        self._launched = muster.launched
         self._since = now
 
     @property
@@ -26,9 +28,14 @@ class Formation:
         return settings.heartbeat_timeout if self.after_restart else settings.formation_timeout
 
     def arrived(self, hello: Hello) -> None:
-        self.missing.discard(hello.worker.rank)
+        self.missing.pop(hello.worker.rank, None)
         if hello.standing.progress and hello.standing.progress.commit:
             self.after_restart = True
+            self.earlier_failures = max(self.earlier_failures, hello.standing.progress.failures)
+
+    def expects(self, rank: int, pid: int) -> bool:
+        former = self.missing.get(rank)
+        return rank in self.missing and (former is None or former.pid == pid)
 
     def is_overdue(self, now: float) -> bool:
         return now > self._since + self._timeout_s

@@ -87,10 +87,17 @@ class Gates:
                 "on; their work since then is dealt again"
             )
         )
+        self.rewind_to(primary)
+        return True
+
+    def rewind_to(self, primary: Member) -> None:
         self._unreported = None
         self._journal.rewind_to(primary)
         self.note_metrics(primary)
-        return True
+        for member in self._roster:
+            # It left an epoch that is now to be done again, and must not end that one too.
+            if member.arrival and member is not primary:
+                member.arrival = replace(member.arrival, left_epoch=None)
 
     def note_metrics(self, member: Member) -> None:
         """Add what a script measured after an epoch to the history. The primary's values win."""

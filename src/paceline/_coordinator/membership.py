@@ -1,12 +1,10 @@
-"""Workers come and go: admission, loss, leaving, and the limits on how many may be lost."""
-
-from collections.abc import Collection
-from typing import Literal
+"""Workers come and go: admission, loss, crashes and leaving on notice."""
 
 from paceline._coordinator.course import Course
 from paceline._coordinator.evaluations import Evaluations
 from paceline._coordinator.formation import Formation
 from paceline._coordinator.gates import interlude_of
+from paceline._coordinator.losses import Losses
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.roster import Member, Roster
 from paceline._coordinator.speed import Speed
@@ -19,30 +17,23 @@ from paceline._protocol.errors import (
     signal_name,
     signal_status,
 )
-
-Cause = Literal["lost", "silent", "stuck", "left"]
-
-_REDIAL_S = 2.0  # Time enough for a live worker whose link broke to be back.
+from paceline._protocol.ticket import Muster
 
 
 class Membership:
-    def __init__(
-        self, out: Outbox, first: m.Hello, folder: str, expected: Collection[int], launched: int
-    ) -> None:
+    def __init__(self, out: Outbox, first: m.Hello, folder: str, muster: Muster) -> None:
         self.roster = Roster()
-        self.roster.ranks = launched
+        self.roster.ranks = muster.launched
         self.course = Course(out, first.job, self.roster)
         self.evaluations = Evaluations(out, self.roster)
-        self.formed = False
+        self._formed = False
         self._out = out
         self._folder = folder
-        self._launched = launched
         self._settings = first.job.settings
-        self._formation = Formation(first, expected, launched, out.now)
+        self._formation = Formation(first, muster, out.now)
+        self._losses = Losses(self.roster, self._settings, muster.launched)
         self._leavers: set[Member] = set()
-        # Those who were lost with a model and are not known to be dead, with the time of the loss.
-        self._may_return: dict[Member, float] = {}
-        self._last_loss = "no worker holds the model"
+        self._crashes: dict[Member, m.Crash] = {}
 
     def admit(self, link: int, hello: m.Hello) -> None:
         worker, standing = hello.worker, hello.standing
@@ -52,7 +43,6 @@ class Membership:
             self._refuse(link, hello, str(error))
             return
         if twin := self.roster.with_rank(worker.rank):
-            self._out.hang_up(twin.link)
             self._remove(twin)
         hints = self._settings.speed_hints or ()
         typical = sum(hints) / len(hints) if hints else 1.0
@@ -69,11 +59,11 @@ class Membership:
             speed=Speed(hint=hints[worker.rank] if worker.rank < len(hints) else typical),
         )
         self.roster.add(member)
-        self._stop_expecting(worker.rank, worker.pid)
+        self._losses.returned(worker.rank, worker.pid)
         self._formation.arrived(hello)
         self._out.send(link, m.Welcome(self._folder))
         self._out.emit(records.Entered(worker))
-        if self.formed:
+        if self._formed:
             self._out.alert("joined", f"{worker} joined on {worker.device}", worker.rank)
             self.course.rejoined(member)
         elif len(self.roster) == 1 and standing.folder is None:
@@ -89,62 +79,54 @@ class Membership:
             self.farewell(member, standing.farewell)
 
     def farewell(self, member: Member, message: m.Leave | m.Crash) -> None:
-        if isinstance(message, m.Leave):
+        if isinstance(message, m.Crash):
+            self._crashes[member] = message
+        else:
             member.leaving = message.signum
             self._leavers.add(member)
             self.course.rounds.close()
-            return
-        what = f"{member} {message.error} while {member.doing}"
-        if message.stack:
-            self._out.alert("stall", f"{what}:\n{message.stack}", member.rank)
-        if message.usage and member.progress:
-            self.course.halt(USAGE_STATUS, f"{member}: {message.error}")
-        if self.roster.current() == [member] and (self.course.ending or self._is_last(member)):
-            self.course.halt(FAILED_STATUS, what)
-            self.course.lost(member)
-            self.evaluations.lost(member)
-            member.crashed, member.arrival = True, None
-            return
-        self._out.send(member.link, m.Dismiss(FAILED_STATUS, what, alone=True))
-        self.lose(member, "stuck" if message.stack else "lost", message.error, dead=True)
 
-    def lose(self, member: Member, cause: Cause, how: str, *, dead: bool = False) -> None:
-        self._out.hang_up(member.link)
-        self._remove(member)
-        self._out.emit(records.Departed(member.worker, cause))
-        if member.progress and not dead:
-            self._may_return[member] = self._out.now
-        self._count_failure(f"{member} {how} while {member.doing}", member.rank)
+    def disconnected(self, member: Member) -> None:
+        what = self._lose(member, "lost", "lost its connection")
+        self._losses.absent(member, what, self._out.now, evicted=False)
 
     def exited(self, rank: int, pid: int, how: str) -> None:
         member = self.roster.with_rank(rank)
         if member and member.worker.pid == pid:
-            self.lose(member, "lost", how, dead=True)
-        elif not self.formed and rank in self._formation.missing:
-            self._formation.missing.remove(rank)
-            self._count_failure(f"rank {rank} {how} before training began", rank)
-        self._stop_expecting(rank, pid)
+            self._losses.dead(self._lose(member, "lost", how))
+        elif not self._formed and self._formation.expects(rank, pid):
+            self._give_up_on(rank, "lost", how)
+        self._losses.exited(rank, pid)
 
     def tick(self) -> None:
         now, timeout_s = self._out.now, self._settings.heartbeat_timeout
         for member in self.roster:
             if now > member.heard_at + timeout_s:
-                self.lose(member, "silent", f"was silent for {timeout_s:g} s")
-        self._may_return = {w: at for w, at in self._may_return.items() if now < at + timeout_s}
+                what = self._lose(member, "silent", f"was silent for {timeout_s:g} s")
+                self._losses.absent(member, what, now, evicted=True)
+        self._losses.tick(now)
         self.course.tick()
         self.evaluations.tick()
 
     def advance(self) -> None:
-        if not self.formed and not self._form():
-            return
-        if not self._may_return and not self.roster.any_with_a_model():
-            self.course.halt(FAILED_STATUS, f"no worker is left: {self._last_loss}")
-        if not self.roster.any_current() and not self.course.ending:
-            # Going back to an older model would lose more than waiting for this one's holder.
-            if any(map(self.course.journal.is_held_by, self._may_return)):
-                return
-        while self._drop_unreachable_joiners() or self._see_one_off() or self.course.step():
+        while self._settle_a_crash() or self._step():
             pass
+
+    def _step(self) -> bool:
+        course, roster, now = self.course, self.roster, self._out.now
+        still_to_come = 0 if self._formed else len(self._formation.missing)
+        if reason := self._losses.limit_crossed(still_to_come):
+            course.halt(FAILED_STATUS, reason)
+        if not self._formed:
+            return self._form()
+        if not roster.any_current():
+            absent = self._losses.may_return(now, soon=course.ending)
+            # Going back to an older model, or saving none, would lose more than the wait.
+            if any(map(course.journal.is_held_by, absent)):
+                return False
+            if not absent and not roster.any_with_a_model():
+                course.halt(FAILED_STATUS, f"no worker is left: {self._losses.latest}")
+        return self._drop_unreachable_joiners() or self._see_one_off() or course.step()
 
     def _form(self) -> bool:
         formation = self._formation
@@ -153,9 +135,14 @@ class Membership:
                 return False
             if not formation.after_restart:
                 self.course.halt(FAILED_STATUS, formation.complaint())
-        self.formed = True
-        self._check_limits()
-        if not self.course.ending and not formation.after_restart:
+        self._formed = True
+        if formation.after_restart:
+            for rank in sorted(formation.missing):
+                self._give_up_on(rank, "silent", "did not come back")
+            self.roster.failures += formation.earlier_failures
+            # The last coordinator may have died with a checkpoint still to ask for.
+            self.course.saves.want("interval")
+        elif not self.course.ending:
             started = records.Started(
                 workers=tuple(member.worker for member in self.roster),
                 epochs=formation.job.epochs,
@@ -165,69 +152,72 @@ class Membership:
         return True
 
     def _refuse(self, link: int, hello: m.Hello, reason: str) -> None:
-        founder = not self.formed and not self._formation.after_restart
+        founder = not self._formed and not self._formation.after_restart
         if founder and hello.worker.rank in self._formation.missing:
             self.course.halt(USAGE_STATUS, reason)
             self._out.send(link, m.Dismiss(USAGE_STATUS, reason))
         else:
             self._out.alert("refused", f"a joiner was refused: {reason}", hello.worker.rank)
-            self._out.send(link, m.Dismiss(USAGE_STATUS, reason, alone=True))
+            self._out.send(link, m.Dismiss(USAGE_STATUS, reason))
         self._out.hang_up(link)
 
-    def _remove(self, member: Member) -> None:
-        self.roster.remove(member)
-        self._leavers.discard(member)
-        self.course.lost(member)
-        self.evaluations.lost(member)
+    def _give_up_on(self, rank: int, cause: records.Cause, how: str) -> None:
+        what = f"rank {rank} {how} before training began"
+        if former := self._formation.missing.pop(rank):
+            self._out.emit(records.Departed(former, cause))
+            what = f"{former} {how} while the coordinator was restarted"
+        self._out.alert("lost", what, rank)
+        self._losses.dead(what)
 
-    def _stop_expecting(self, rank: int, pid: int) -> None:
-        for member in list(self._may_return):
-            if (member.rank, member.worker.pid) == (rank, pid):
-                del self._may_return[member]
-
-    def _is_last(self, member: Member) -> bool:
-        return not any(other.progress for other in self.roster if other is not member)
-
-    def _count_failure(self, what: str, rank: int) -> None:
-        self._last_loss = what
-        self.roster.failures += 1
-        if not self.course.ending:
-            self._out.alert("lost", what, rank)
-            self._check_limits()
-
-    def _check_limits(self) -> None:
-        least, most = self._settings.min_workers, self._settings.max_failures
-        present = len(self.roster) + (0 if self.formed else len(self._formation.missing))
-        allowed = most * self._launched if isinstance(most, float) else most
-        if least > 1 and present < least:
-            reason = f"{self._last_loss}, which leaves fewer than min_workers ({least})"
-            self.course.halt(FAILED_STATUS, reason)
-        elif allowed is not None and self.roster.failures > allowed:
-            reason = f"{self._last_loss}, which is more failures than max_failures ({most})"
-            self.course.halt(FAILED_STATUS, reason)
+    def _settle_a_crash(self) -> bool:
+        """Dismiss a worker whose script has failed. The last one stays to write a checkpoint."""
+        for member, crash in self._crashes.items():
+            has_trained = member.progress is not None and member.progress.commit > 0
+            if has_trained and not self.roster.any_current():
+                continue  # It may turn out to hold the newest model.
+            del self._crashes[member]
+            what = f"{member} {crash.error} while {member.doing}"
+            if crash.stack:
+                self._out.alert("stall", f"{what}:\n{crash.stack}", member.rank)
+            alone = not any(other.progress for other in self.roster if other is not member)
+            stays = self.roster.current() == [member] and (alone or self.course.ending)
+            if stays:
+                self.course.lost(member)
+                self.evaluations.lost(member)
+                member.crashed, member.arrival = True, None
+            if crash.usage and member.progress:
+                self.course.halt(USAGE_STATUS, f"{member}: {crash.error}")
+            if stays:
+                self.course.halt(FAILED_STATUS, what)
+            else:
+                self._out.send(member.link, m.Dismiss(FAILED_STATUS, what))
+                self._losses.dead(
+                    self._lose(member, "stuck" if crash.stack else "lost", crash.error)
+                )
+            return True
+        return False
 
     def _see_one_off(self) -> bool:
         """Dismiss a worker that got a signal, once nothing of value would leave with it."""
         if not self._leavers or not self.course.at_rest or self.course.ending:
             return False
         stayers = [member for member in self.roster if not member.leaving]
+        heirs = [member for member in stayers if member.current]
         for member in sorted(self._leavers, key=lambda member: member.rank):
             assert member.leaving is not None
             status, name = signal_status(member.leaving), signal_name(member.leaving)
             if not any(other.progress for other in stayers):
-                if all(self._out.now > at + _REDIAL_S for at in self._may_return.values()):
+                if not self._losses.may_return(self._out.now, soon=True):
                     self.course.halt(status, f"interrupted by {name}")
                 return False
-            heirs = [other for other in stayers if other.current]
             owes = member is self.roster.primary and (
-                interlude_of(member) or any(other.needs_state for other in heirs)
+                interlude_of(member) or any(heir.needs_state for heir in heirs)
             )
             if member.arrival is None or owes or (member.current and not heirs):
                 continue
-            self._last_loss = f"{member} left after {name}"
-            self._dismiss(member, status, self._last_loss)
-            self._out.emit(records.Note(f"{self._last_loss}, with its work committed"))
-            self._check_limits()
+            self._losses.latest = f"{member} left after {name}"
+            self._dismiss(member, status, self._losses.latest)
+            self._out.emit(records.Note(f"{self._losses.latest}, with its work committed"))
             return True
         return False
 
@@ -236,7 +226,7 @@ class Membership:
         exchanges = self.course.exchanges
         if exchanges.verdict is None:
             return False
-        joiners = [member for member in exchanges.members if member.progress is None]
+        joiners = [m for m in exchanges.members if m.progress is None and m in self.roster]
         if not joiners:
             return False
         reason, exchanges.verdict = exchanges.verdict, None
@@ -246,7 +236,22 @@ class Membership:
         return True
 
     def _dismiss(self, member: Member, status: int, reason: str) -> None:
-        self._out.send(member.link, m.Dismiss(status, reason, alone=True))
-        self._out.hang_up(member.link)
+        self._out.send(member.link, m.Dismiss(status, reason))
         self._out.emit(records.Departed(member.worker, "left"))
         self._remove(member)
+
+    def _lose(self, member: Member, cause: records.Cause, how: str) -> str:
+        what = f"{member} {how} while {member.doing}"
+        self._out.emit(records.Departed(member.worker, cause))
+        if not self.course.ending:
+            self._out.alert("lost", what, member.rank)
+        self._remove(member)
+        return what
+
+    def _remove(self, member: Member) -> None:
+        self._out.hang_up(member.link)
+        self.roster.remove(member)
+        self._leavers.discard(member)
+        self._crashes.pop(member, None)
+        self.course.lost(member)
+        self.evaluations.lost(member)

@@ -63,20 +63,23 @@ class Rounds:
     def open(self) -> bool:
         return self._round is not None
 
-    def deal(self, members: Sequence[Member]) -> None:
-        """Open a round. This happens at most once for each commit."""
+    def deal(self) -> bool:
+        """Open a round, if anyone waits for one. This happens at most once for each commit."""
         progress, settings = self._journal.progress, self._job.settings
         if self._ledger.trained != progress.trained:
             self._ledger = self._new_ledger()
-        self._round = _Round(self._out.now, set())
-        members = [m for m in members if m.arrival and m.arrival.awaits == training(progress.epoch)]
-        if not members or not self._ledger.steps_left or any(self._early_exit()):
-            return
+        ready = self._roster.ready()
+        if ready and (not self._ledger.steps_left or any(self._early_exit())):
+            self._round = _Round(self._out.now, set())  # An empty one, to end the epoch.
+            return True
+        members = [m for m in ready if m.arrival and m.arrival.awaits == training(progress.epoch)]
+        if not members:
+            return False
         self._tuner.window_s = progress.window_s
         plan = pacing.plan(members, self._ledger.steps_left, progress.window_s, settings)
         leases = self._ledger.lease(plan.lease, interleave=settings.policy == "sync")
         cohort_steps = sum(plan.expected.values())
-        self._round.plan = plan
+        self._round = _Round(self._out.now, set(), plan)
         for member in members:
             if not plan.limit[member.rank]:
                 member.speed.unused()
@@ -91,6 +94,7 @@ class Rounds:
             self._out.send(member.link, window)
             member.arrival, member.in_window = None, True
             self._round.pending.add(member)
+        return True
 
     def inherit(self) -> None:
         """Take over whatever windows were dealt on the present commit, and bring them in."""
@@ -109,6 +113,18 @@ class Rounds:
         """Whether a worker that was told to close at `since` may still be in that step."""
         pending = self._round.pending if self._round else ()
         return any(self._out.now < since + 2 * (m.speed.step_s or 0.0) for m in pending)
+
+    def go_on_without_the_rest(self) -> bool:
+        """Stop waiting for windows that are still out. False if nobody is here to go on."""
+        round_ = self._round
+        if round_ is None or not round_.pending or not self._roster.ready():
+            return False
+        round_.set_aside += sorted(round_.pending, key=lambda member: member.rank)
+        round_.closing = False
+        self.close()
+        round_.pending.clear()
+        round_.clean = False
+        return True
 
     def drop(self) -> None:
         self._round = None
@@ -194,14 +210,7 @@ class Rounds:
         # Patience doubles for a worker that was late before, so that it gets through in the end.
         if any(waited_s < patience_s * 2**member.speed.late_streak for member in round_.pending):
             return False
-        if not self._roster.ready():
-            return False
-        round_.set_aside += sorted(round_.pending, key=lambda member: member.rank)
-        round_.closing = False
-        self.close()
-        round_.pending.clear()
-        round_.clean = False
-        return True
+        return self.go_on_without_the_rest()
 
     def _reduce(
         self, members: Sequence[Member], reports: Mapping[Member, Work], good: Mapping[Member, Work]

@@ -9,7 +9,7 @@ from paceline._protocol.messages import Save, Saved, SaveReason
 from paceline._protocol.records import Checkpoint
 from paceline._protocol.settings import Settings
 
-_RETRY_S = 10.0  # After every worker has failed to write.
+_RETRY_S = 60.0  # After every worker has failed to write.
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,6 @@ class _Request:
     id: int
     writer: Member
     reason: SaveReason
-    deadline: float
 
 
 class Saves:
@@ -27,7 +26,9 @@ class Saves:
         self._settings = settings
         self._wanted: SaveReason | None = None
         self._request: _Request | None = None  # The newest: it makes older ones moot.
-        self._failed: set[Member] = set()
+        self._silent_since = 0.0  # Since when its writer has owed an answer to any request.
+        self._failed: set[Member] = set()  # Not to be asked for now.
+        self._suspects: set[Member] = set()  # To be asked last, until they succeed.
         self._asked_at = out.now
 
     @property
@@ -39,6 +40,13 @@ class Saves:
         overdue = self._out.now > self._asked_at + self._settings.checkpoint_interval
         return self._wanted or ("interval" if overdue and not self.busy else None)
 
+    @property
+    def worth_a_commit(self) -> bool:
+        """Whether a timed checkpoint is due, and would be written if the round ended now."""
+        if self.wanted != "interval" or self._roster.primary_behind:
+            return False
+        return self._may_retry or not self._failed.issuperset(self._roster.current())
+
     def want(self, reason: SaveReason) -> None:
         self._wanted = reason
 
@@ -47,49 +55,57 @@ class Saves:
         self._failed.clear()
 
     def after_commit(self) -> None:
-        """The primary's `state` belongs in a checkpoint, so none is taken while it is behind."""
+        """The primary's `state` belongs in a checkpoint, so the writer must have it."""
         if self.wanted and not self._roster.primary_behind:
             ready = self._roster.ready()
-            if self._failed.issuperset(ready) and self._out.now > self._asked_at + _RETRY_S:
+            if self._may_retry and self._failed.issuperset(ready):
                 self.forgive()
-            self.ask_one_of(ready)
+            self.ask_one_of([member for member in ready if not member.needs_state])
 
-    def ask_one_of(self, candidates: Sequence[Member]) -> bool:
-        """Ask for the wanted checkpoint. False if all candidates have failed to write one."""
+    def ask_one_of(self, candidates: Sequence[Member]) -> None:
+        """Ask for the wanted checkpoint, unless all candidates have failed to write one."""
         able = [member for member in candidates if member not in self._failed]
-        reason = self.wanted
+        reason, primary = self.wanted, self._roster.primary
         if not able or reason is None:
-            return False
-        writer = min(able, key=lambda m: (m.arrival is None, m is not self._roster.primary))
+            return
+        writer = min(able, key=lambda m: (m in self._suspects, not m.arrival, m is not primary))
+        if self._request is None or self._request.writer is not writer:
+            self._silent_since = self._out.now
         self._wanted, self._asked_at = None, self._out.now
-        deadline = self._out.now + self._settings.stall_timeout
-        self._request = _Request(self._out.new_id(), writer, reason, deadline)
+        self._request = _Request(self._out.new_id(), writer, reason)
         self._out.send(writer.link, Save(self._request.id, reason, at_once=not writer.arrival))
-        return True
 
     def answered(self, writer: Member, answer: Saved) -> None:
         if answer.error:
             self._blame(writer, f"{writer} could not write {answer.path}: {answer.error}")
         else:
+            self._suspects.discard(writer)
             self._out.emit(Checkpoint(answer.round, answer.reason, answer.path, writer.rank))
-        if self._request and self._request.id == answer.request:
-            self._settle(self._request, saved=not answer.error)
+        if self._request and self._request.writer is writer:
+            self._silent_since = self._out.now
+            if self._request.id == answer.request:
+                self._settle(self._request, saved=not answer.error)
 
     def lost(self, member: Member) -> None:
         self._failed.discard(member)
+        self._suspects.discard(member)
         if self._request and self._request.writer is member:
             self._settle(self._request, saved=False)
 
     def tick(self) -> None:
-        request = self._request
-        if request and self._out.now > request.deadline:
-            timeout_s = self._settings.stall_timeout
+        request, timeout_s = self._request, self._settings.stall_timeout
+        if request and self._out.now > self._silent_since + timeout_s:
             text = f"{request.writer} has not finished a checkpoint in {timeout_s:g} s"
             self._blame(request.writer, text)
             self._settle(request, saved=False)
 
+    @property
+    def _may_retry(self) -> bool:
+        return self._out.now > self._asked_at + _RETRY_S
+
     def _blame(self, writer: Member, text: str) -> None:
         self._failed.add(writer)
+        self._suspects.add(writer)
         self._out.alert("checkpoint", text, writer.rank)
 
     def _settle(self, request: _Request, *, saved: bool) -> None:

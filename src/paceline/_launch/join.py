@@ -37,6 +37,7 @@ def join(folder: Path, launch: Launch, terminal: Terminal) -> int:
         for rank, device in zip(ranks, launch.devices, strict=True):
             workers.start(rank, device, joiner=True)
         while workers.running:
+            workers.give_up_on_the_unkillable()
             match mailbox.next():
                 case WorkerExit() as ended:
                     workers.forget(ended)

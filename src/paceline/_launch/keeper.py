@@ -6,13 +6,13 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from paceline._launch.children import Children, Process
 from paceline._launch.workers import Launch
-from paceline._protocol.records import Ended, Record
-from paceline._protocol.ticket import Brief, Door
+from paceline._protocol.records import Record
+from paceline._protocol.ticket import Brief, Door, Muster
 from paceline._transport import frames, pipe
 from paceline._transport.server import FromLauncher
 
@@ -38,13 +38,9 @@ class Keeper:
         host, port = self._listener.getsockname()
         self.door = Door(host, port, frames.new_secret(), dict(launch.flags))
         self._process: Process | None = None
-        self._term = -1
         self._heard_at = 0.0
 
-    def start(
-        self, expected: Collection[int], folder: str | None = None, ended: Ended | None = None
-    ) -> None:
-        self._term += 1
+    def start(self, muster: Muster, folder: str | None = None) -> None:
         self._heard_at = time.monotonic() + _STARTUP_S
         self._process = process = self._children.start(
             "paceline._transport.server",
@@ -56,11 +52,8 @@ class Keeper:
             door=self.door,
             listener_fd=self._listener.fileno(),
             script=self._launch.script,
-            launched=len(self._launch.devices),
-            expected=tuple(expected),
-            term=self._term,
+            muster=muster,
             folder=folder,
-            ended=ended,
         )
         self.tell(brief)
         threading.Thread(target=self._listen, args=(process,), daemon=True).start()

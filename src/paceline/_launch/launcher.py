@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from paceline._coordinator.events import Exited, Halt, Trouble
@@ -17,6 +18,7 @@ from paceline._protocol import records as r
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, signal_name, signal_status
 from paceline._protocol.messages import Worker
 from paceline._protocol.settings import Settings
+from paceline._protocol.ticket import Muster
 
 _RESTARTS_IN_A_ROW = 5  # Of the coordinator, with no round or epoch between them.
 _EXIT_GRACE_S = 10.0  # For workers to exit after a run has failed.
@@ -26,9 +28,14 @@ _PAUSE_S = 1.0  # A longer gap in the main loop means that the launcher itself w
 def run(launch: Launch, terminal: Terminal, resume_command: Callable[[str], str] | None) -> int:
     """Returns the exit status. No process of the run is left by then."""
     mailbox = Mailbox()
-    with mailbox.receiving_signals(), Children() as children:
-        launcher = _Launcher(launch, terminal, children, mailbox)
-        ended = launcher.supervise()
+    while True:
+        with mailbox.receiving_signals(), Children() as children:
+            launcher = _Launcher(launch, terminal, children, mailbox)
+            ended = launcher.supervise()
+        if (again := launcher.relaunch(ended)) is None:
+            break
+        terminal.warn(f"warning: {ended.reason}; starting again from the last checkpoint")
+        launch, mailbox = again, Mailbox()
     if ended.status:
         failed = ended.status in (FAILED_STATUS, USAGE_STATUS)
         terminal.warn(f"error: {ended.reason}" if failed else ended.reason)
@@ -57,7 +64,8 @@ class _Launcher:
         self._verdict: r.Ended | None = None  # The coordinator's.
         self._ended: r.Ended | None = None  # Ours, which also covers what the script does next.
         self._restarts_left = launch.max_restarts
-        self._coordinator_restarts = 0
+        self._term = self._coordinator_restarts = 0
+        self._greeting_deadline = 0.0  # For a worker to say hello to the present coordinator.
         self._kill_at = math.inf
 
     @property
@@ -70,8 +78,18 @@ class _Launcher:
             return self._folder
         return None
 
+    def relaunch(self, ended: r.Ended) -> Launch | None:
+        """If every worker has died, none can be restarted as a joiner."""
+        deserted = ended.status == FAILED_STATUS and self._started and not self._members
+        if not deserted or not self._restarts_left or self._halt:
+            return None
+        return replace(
+            self._launch, dir=self._folder, resume=True, max_restarts=self._restarts_left - 1
+        )
+
     def supervise(self) -> r.Ended:
-        self._keeper.start(range(len(self._launch.devices)))
+        launched = len(self._launch.devices)
+        self._keeper.start(Muster(launched=launched, starting=tuple(range(launched))))
         for rank, device in enumerate(self._launch.devices):
             self._workers.start(rank, device, joiner=False)
         looked_at = time.monotonic()
@@ -86,15 +104,17 @@ class _Launcher:
                 self._terminal.warn("warning: the coordinator has gone silent")
             if now > self._kill_at:
                 # After a completed run, the rest of the script may take as long as it likes.
-                spared = self._members.keys() if self._completed else ()
+                spared = {w.rank for w in self._verdict.finishers} if self._verdict else set()
                 for rank in self._workers.running.keys() - spared:
                     self._workers.kill(rank)
+            self._workers.give_up_on_the_unkillable()
         self._keeper.close(patience_s=0.0 if self._abrupt else 5.0)
         return self._ended or self._explain_missing_verdict()
 
     def _awaits_verdict(self) -> bool:
         """Workers that joined from elsewhere can finish the run without any of ours."""
-        return self._ended is None and self._has_coordinator and self._folder is not None
+        in_touch = self._has_coordinator and time.monotonic() < self._greeting_deadline
+        return self._ended is None and in_touch
 
     def _take(self, news: News) -> None:
         match news:
@@ -112,6 +132,7 @@ class _Launcher:
         match record:
             case r.Opened():
                 self._folder, self._settings = record.folder, record.settings
+                self._greeting_deadline = math.inf
             case r.Started():
                 self._started = True
             case r.Round() | r.Epoch():
@@ -154,8 +175,6 @@ class _Launcher:
         self._workers.forget(ended)
         self._exits.append(ended)
         self._leaving.discard(ended.pid)
-        member = self._members.get(ended.rank)
-        was_member = member is not None and member.pid == ended.pid
         failure, how = ended.failure, describe_exit(ended.code)
         if self._ended:
             self._judge_after_training(ended, self._ended)
@@ -163,11 +182,10 @@ class _Launcher:
         if failure and failure.kind == "usage" and not self._started:
             self._stop_at_once(r.Ended(USAGE_STATUS, failure.text))
             return
-        if was_member:
-            del self._members[ended.rank]
         self._keeper.tell(Exited(ended.rank, ended.pid, how))
         left_on_notice = ended.code in (0, *map(signal_status, (signal.SIGINT, signal.SIGTERM)))
-        wanted = self._started and self._members and self._has_coordinator and not self._halt
+        peers = any(worker.pid != ended.pid for worker in self._members.values())
+        wanted = self._started and peers and self._has_coordinator and not self._halt
         if self._restarts_left and wanted and not left_on_notice and ended.code != USAGE_STATUS:
             self._restarts_left -= 1
             self._terminal.say(f"paceline: restarting rank {ended.rank}")
@@ -197,8 +215,21 @@ class _Launcher:
             self._keeper.close(patience_s=0.0)
             self._kill_at = time.monotonic() + self._settings.stall_timeout
             return
-        expected = self._members.keys() if self._started else self._workers.running.keys()
-        self._keeper.start(expected, self._folder, self._verdict)
+        self._term += 1
+        muster = Muster(
+            launched=len(self._launch.devices),
+            starting=() if self._started else tuple(self._workers.running),
+            former=tuple(self._members.values()) if self._started else (),
+            term=self._term,
+            ended=self._verdict,
+        )
+        self._keeper.start(muster, self._folder)
+        self._greeting_deadline = time.monotonic() + min(
+            self._settings.heartbeat_timeout, _EXIT_GRACE_S
+        )
+        for ended in self._exits:
+            if any((w.rank, w.pid) == (ended.rank, ended.pid) for w in muster.former):
+                self._keeper.tell(Exited(ended.rank, ended.pid, describe_exit(ended.code)))
         self._keeper.tell(Trouble("coordinator", f"{what}, and was restarted"))
         if self._halt:
             self._keeper.tell(self._halt)
@@ -211,6 +242,11 @@ class _Launcher:
         told = [e.failure.text for e in self._exits if e.failure and e.failure.kind == "run"]
         if told or not self._has_coordinator:
             return r.Ended(FAILED_STATUS, told[-1] if told else "the coordinator keeps failing")
+        if self._halt:
+            return r.Ended(self._halt.status, self._halt.reason)
+        if self._started:
+            self._members.clear()
+            return r.Ended(FAILED_STATUS, "the coordinator and all workers were lost together")
         first = next((ended for ended in self._exits if ended.code), None)
         if first is None:
             return r.Ended(USAGE_STATUS, f"{self._launch.script} never entered a paceline.Run")

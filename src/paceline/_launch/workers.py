@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ from paceline._monitor.terminal import Terminal
 from paceline._protocol.ticket import TICKET_VARIABLE, Door, Ticket
 
 _OUTPUT_GRACE_S = 2.0
+_KILL_GRACE_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Workers:
         self._terminal = terminal
         self._post = post
         self._devices: dict[int, Device] = {}
+        self._killed_at: dict[int, float] = {}
         self._shown: set[str] = set()
 
     def start(self, rank: int, device: Device, *, joiner: bool) -> None:
@@ -95,7 +98,8 @@ class Workers:
 
     def forget(self, ended: WorkerExit) -> None:
         """Take note of an exit, and show the script's traceback unless it has been seen."""
-        del self.running[ended.rank]
+        self.running.pop(ended.rank, None)
+        self._killed_at.pop(ended.rank, None)
         failure = ended.failure
         if failure and failure.kind == "script" and failure.origin not in self._shown:
             self._shown.add(failure.origin)
@@ -108,6 +112,17 @@ class Workers:
 
     def kill(self, rank: int) -> None:
         self._children.signal(self.running[rank], signal.SIGKILL)
+        self._killed_at.setdefault(rank, time.monotonic())
+
+    def give_up_on_the_unkillable(self) -> None:
+        """A process that is stuck in a driver or on a dead mount outlasts even SIGKILL."""
+        for rank, killed_at in list(self._killed_at.items()):
+            process = self.running[rank]
+            if time.monotonic() > killed_at + _KILL_GRACE_S and process.returncode is None:
+                del self._killed_at[rank], self.running[rank]
+                self._terminal.warn(
+                    f"warning: rank {rank} (process {process.pid}) cannot be killed"
+                )
 
     def kill_all(self) -> None:
         for rank in self.running:

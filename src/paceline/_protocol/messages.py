@@ -268,7 +268,6 @@ class Finish(_Message, frozen=True):
 class Dismiss(_Message, frozen=True):
     status: int
     reason: str
-    alone: bool = False  # The run goes on without this worker.
 
 
 ToCoordinator = (

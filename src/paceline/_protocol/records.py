@@ -8,6 +8,7 @@ from paceline._protocol.messages import SaveReason, Worker
 from paceline._protocol.progress import Metrics
 from paceline._protocol.settings import Settings
 
+Cause = Literal["lost", "silent", "stuck", "left"]
 AlertKind = Literal[
     "lost",
     "joined",
@@ -50,7 +51,7 @@ class Entered(_Record, frozen=True):
 
 class Departed(_Record, frozen=True):
     worker: Worker
-    cause: Literal["lost", "silent", "stuck", "left"]
+    cause: Cause
 
 
 class Share(Struct, frozen=True):

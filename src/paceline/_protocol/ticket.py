@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from paceline._protocol.messages import Worker
 from paceline._protocol.records import Ended
 
 # The ticket holds the secret, so it travels in the environment and never on a command line.
@@ -28,14 +29,21 @@ class Ticket(Struct, frozen=True, kw_only=True):
     joiner: bool = False  # It gets its model from the cohort, and brings none of its own.
 
 
+class Muster(Struct, frozen=True, kw_only=True):
+    """Whom a coordinator should expect."""
+
+    launched: int  # Workers that began the run.
+    starting: tuple[int, ...] = ()  # Ranks that no coordinator has met yet.
+    former: tuple[Worker, ...] = ()  # The members that the last coordinator had.
+    term: int = 0  # Coordinators that this launch has had before.
+    ended: Ended | None = None  # If one of them reached a verdict, it is only to be repeated.
+
+
 class Brief(Struct, frozen=True, kw_only=True):
     """For a coordinator process."""
 
     door: Door
     listener_fd: int
     script: str
-    launched: int
-    expected: tuple[int, ...]
-    term: int = 0
+    muster: Muster
     folder: str | None = None  # Known once an earlier coordinator has claimed it.
-    ended: Ended | None = None  # Given if an earlier one reached a verdict.

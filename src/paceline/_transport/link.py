@@ -16,7 +16,7 @@ from paceline._protocol import messages as m
 from paceline._protocol import standing
 from paceline._protocol.errors import FAILED_STATUS, PeerError, UsageError
 from paceline._protocol.records import Record
-from paceline._protocol.ticket import Door
+from paceline._protocol.ticket import Door, Muster
 from paceline._transport.dial import Connection
 from paceline._transport.frames import Refused
 from paceline._transport.station import Station
@@ -57,22 +57,34 @@ class LocalLink:
     ) -> None:
         self._hello = hello
         self._listener = listener
-        self._station = Station(Coordinator(launched=1, expected=[0]), script, publish)
+        self._station = Station(Coordinator(Muster(launched=1, starting=(0,))), script, publish)
         self._lock = threading.RLock()
+        self._closed = threading.Event()
 
     def open(self) -> None:
         self.send(self._hello)
+        threading.Thread(target=self._beat, name="paceline-link", daemon=True).start()
 
     def send(self, message: m.ToCoordinator) -> None:
+        event: e.Event = e.Received(0, message)
+        if isinstance(message, m.Crash) and message.stack:
+            # Nobody waits for this script, and it may be in a debugger, so it is only told.
+            event = e.Trouble("stall", f"the script {message.error}:\n{message.stack}")
         with self._lock:
-            for event in (e.Received(0, message), e.Tick()):
-                for effect in self._station.handle(event):
+            for each in (event, e.Tick()) if not self._closed.is_set() else ():
+                for effect in self._station.handle(each):
                     if isinstance(effect, e.Send):
                         self._listener.on_message(effect.message)
 
     def close(self) -> None:
         with self._lock:
+            self._closed.set()
             self._station.close()
+
+    def _beat(self) -> None:
+        while not self._closed.wait(self._hello.job.settings.heartbeat_interval_s):
+            self.send(m.Heartbeat())
+            self._listener.on_heartbeat()
 
 
 class SocketLink:
@@ -139,7 +151,7 @@ class SocketLink:
                 return Connection(self._door, patience_s)
             except Refused as error:
                 reason = f"{self._hello.worker} was refused by {where}: {error}"
-                self._listener.on_message(m.Dismiss(FAILED_STATUS, reason, alone=True))
+                self._listener.on_message(m.Dismiss(FAILED_STATUS, reason))
                 break
             except OSError as error:
                 waited_s = time.monotonic() - since

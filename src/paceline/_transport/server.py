@@ -20,7 +20,7 @@ from paceline._coordinator import events as e
 from paceline._coordinator.core import Coordinator
 from paceline._protocol.errors import FAILED_STATUS, PeerError, signal_status
 from paceline._protocol.messages import ToCoordinator, ToWorker
-from paceline._protocol.records import Record
+from paceline._protocol.records import Record, Round
 from paceline._protocol.ticket import Brief
 from paceline._transport import frames, pipe
 from paceline._transport.station import Station
@@ -104,9 +104,9 @@ class Server:
         self._strangers: dict[int, _Connection] = {}
         self._trusted: dict[int, _Connection] = {}
         self._launcher_is_gone = False
-        self._unread: queue.Queue[Record | None] = queue.Queue(_MAX_UNREAD_RECORDS)
+        self._unread: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
         self._station = Station(
-            Coordinator(brief.launched, brief.expected, brief.term, brief.ended),
+            Coordinator(brief.muster),
             brief.script,
             self._publish,
             door=brief.door,
@@ -123,7 +123,7 @@ class Server:
             sock=socket.socket(fileno=self._brief.listener_fd),
             backlog=socket.SOMAXCONN,
         )
-        while not (self._launcher_is_gone and self._station.ended):
+        while not self._launcher_is_gone or (self._trusted and not self._station.ended):
             self.handle(e.Tick())
             self._publish(None)
             await asyncio.sleep(_TICK_S)
@@ -161,9 +161,13 @@ class Server:
 
     def _publish(self, record: Record | None) -> None:
         # A launcher that is suspended must not hold up the run. The log misses nothing.
-        if record is not None or self._unread.empty():
-            with contextlib.suppress(queue.Full):
-                self._unread.put_nowait(record)
+        # It can do without rounds and signs of life, but acts on the rest.
+        backlog = self._unread.qsize()
+        if (record is None and backlog) or (
+            isinstance(record, Round) and backlog > _MAX_UNREAD_RECORDS
+        ):
+            return
+        self._unread.put(record)
 
     def _write_records(self, output: IO[bytes]) -> None:
         with contextlib.suppress(OSError):
