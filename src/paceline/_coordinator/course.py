@@ -1,40 +1,19 @@
 """What the cohort does next. This is the order of business for the whole run."""
 
-from dataclasses import dataclass
-
-from msgspec.structs import replace
-
+from paceline._coordinator.catch_up import CatchUp
+from paceline._coordinator.ending import Ending
 from paceline._coordinator.exchanges import Exchanges
-from paceline._coordinator.gates import Gates, has_edited, interlude_of
+from paceline._coordinator.gates import Gates, interlude_of
 from paceline._coordinator.journal import Journal
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.roster import Member, Roster
 from paceline._coordinator.rounds import Rounds
 from paceline._coordinator.saves import Saves
-from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS
+from paceline._protocol.errors import FAILED_STATUS
 from paceline._protocol.job import Job
-from paceline._protocol.messages import Arrival, Group, Proceed, SaveReason, Transfer
-from paceline._protocol.progress import OVER, opening
+from paceline._protocol.messages import Arrival, Proceed
+from paceline._protocol.progress import OVER
 from paceline._protocol.records import Ended
-
-# How long a halt waits for scripts to reach a commit, before it saves the last one.
-HALT_PATIENCE_S = 5.0
-
-
-@dataclass
-class _Ending:
-    record: Ended
-    since: float
-    saving: bool = False
-
-    def patient(self, now: float) -> bool:
-        return now < self.since + HALT_PATIENCE_S
-
-    @property
-    def save_reason(self) -> SaveReason:
-        if self.record.status == 0:
-            return "final"
-        return "failure" if self.record.status in (FAILED_STATUS, USAGE_STATUS) else "interrupt"
 
 
 class Course:
@@ -42,19 +21,23 @@ class Course:
     one path serves the start, a resume, a regroup after a death and a new coordinator."""
 
     def __init__(self, out: Outbox, job: Job, roster: Roster) -> None:
-        self.ended: Ended | None = None
         self.journal = Journal(out, roster)
         self.exchanges = Exchanges(out, job.settings)
         self.saves = Saves(out, roster, job.settings)
         self.rounds = Rounds(out, job, roster, self.journal, self.exchanges, self.saves)
         self._gates = Gates(out, job, roster, self.journal, self.saves)
+        self._catch_up = CatchUp(roster, self.journal, self.exchanges, self.saves)
         self._out = out
         self._roster = roster
-        self._ending: _Ending | None = None
+        self._ending: Ending | None = None
 
     @property
     def ending(self) -> bool:
         return self._ending is not None
+
+    @property
+    def ended(self) -> Ended | None:
+        return self._ending.verdict if self._ending else None
 
     @property
     def at_rest(self) -> bool:
@@ -65,7 +48,18 @@ class Course:
         """Commit what can be, save, and end the run. The first reason stands."""
         self._reconsider_completion()
         if self._ending is None:
-            self._ending = _Ending(Ended(status, reason), self._out.now)
+            self._ending = Ending(
+                status=status,
+                reason=reason,
+                since=self._out.now,
+                out=self._out,
+                roster=self._roster,
+                journal=self.journal,
+                exchanges=self.exchanges,
+                rounds=self.rounds,
+                gates=self._gates,
+                saves=self.saves,
+            )
             self.rounds.close()
 
     def arrived(self, member: Member, arrival: Arrival) -> None:
@@ -100,9 +94,8 @@ class Course:
         self.saves.tick()
         if self.saves.worth_a_commit:
             self.rounds.close()
-        if self._ending and not self._ending.patient(self._out.now) and self.exchanges.lagging:
-            self.exchanges.abandon()
-            self.rounds.drop()
+        if self._ending:
+            self._ending.tick()
 
     def step(self) -> bool:
         """Do the next thing. False if there is nothing to do but wait."""
@@ -116,13 +109,13 @@ class Course:
         if not self._roster.any_current() and self._recover():
             return True
         if self._ending:
-            return self._wind_down(self._ending)
+            return self._ending.advance()
         if not self._roster.any_current():
             return False
         if self.rounds.open:
             return self.rounds.advance()
         self._gates.report_epoch()
-        return self._gates.take_late_edits() or self._catch_up() or self._go_on()
+        return self._gates.take_late_edits() or self._catch_up.advance() or self._go_on()
 
     def _recover(self) -> bool:
         """No member holds the committed model, so the newest that any does hold takes its place."""
@@ -145,67 +138,12 @@ class Course:
             self.rounds.inherit()
         return True
 
-    def _catch_up(self) -> bool:
-        """Send the committed model, or the primary's `state`, to waiting members that lack it."""
-        roster = self._roster
-        behind = [
-            member
-            for member in roster
-            if member.arrival
-            and (member.needs_state or not member.current)
-            and not self._may_open_epoch_as_it_is(member)
-        ]
-        sources = [member for member in roster.ready() if member not in behind]
-        if not behind or not roster.ready():
-            return False
-        if not sources:
-            # The primary is gone, and its `state` with it. Any other copy is as good as the next.
-            roster.ready()[0].needs_state = False
-            return True
-        source = roster.primary if roster.primary in sources else sources[0]
-        assert source is not None
-        keeps_state = roster.primary if roster.primary_behind else None
-
-        def command(member: Member, exchange: int, group: Group) -> Transfer:
-            receivers = behind if member is source else [member]
-            return Transfer(
-                exchange=exchange,
-                group=group,
-                source=self.exchanges.members.index(source),
-                model=any(not receiver.current for receiver in receivers),
-                state=any(receiver is not keeps_state for receiver in receivers),
-            )
-
-        def finish(_: int) -> None:
-            for member in behind:
-                member.needs_state = False
-                self.journal.tell(member, "apply")
-            if self.saves.wanted == "epoch":
-                self.saves.after_commit()
-
-        self.exchanges.start([source, *behind], command, finish)
-        return True
-
-    def _may_open_epoch_as_it_is(self, member: Member) -> bool:
-        """Whether a member that missed only this epoch's gates can run the top of the script's
-        loop first. That code expects the model which the member still holds."""
-        if member.current or member.arrival is None or member.progress is None:
-            return False
-        progress, missed = self.journal.progress, member.missed_gate
-        if member is self._roster.primary:
-            missed = self._roster.primary_behind and not has_edited(member)
-        return (
-            missed
-            and progress.stage != "done"
-            and member.arrival.awaits == member.progress.place + 1 == opening(progress.epoch)
-        )
-
     def _release(self, member: Member) -> bool:
         """Let a member go on with its script, if the cohort has got to where it waits."""
         progress, arrival = self.journal.progress, member.arrival
         if arrival is None or arrival.awaits > progress.place:
             return False
-        if not self._may_open_epoch_as_it_is(member):
+        if not self._catch_up.can_wait(member):
             wants_window = arrival.awaits == progress.place and progress.stage == "training"
             # What follows an epoch cannot be undone, so it waits until no rewind can come.
             too_soon = self._roster.primary_behind and progress.stage in ("closing", "done")
@@ -240,13 +178,11 @@ class Course:
         """After a rewind, a script cannot go back to an epoch that it has left."""
         if len(self._roster.ready()) < len(self._roster):
             return False
-        self.halt(
-            FAILED_STATUS, "the run went back to an epoch that all remaining workers have left"
-        )
+        self.halt(FAILED_STATUS, "the run went back to an epoch that all its workers have left")
         return True
 
     def _reconsider_completion(self) -> None:
-        if self._ending and self._ending.record.status == 0 and not self._all_at_the_end():
+        if self._ending and self._ending.status == 0 and not self._all_at_the_end():
             self._ending = None  # A worker came or went during the last checkpoint.
 
     def _all_at_the_end(self) -> bool:
@@ -256,43 +192,3 @@ class Course:
             m.current and not m.needs_state and m.arrival and m.arrival.awaits == OVER
             for m in members
         )
-
-    def _wind_down(self, ending: _Ending) -> bool:
-        roster, stage = self._roster, self.journal.progress.stage
-        patient = ending.patient(self._out.now)
-        if roster.primary and roster.primary_behind and not ending.saving:
-            # A later checkpoint would skip what the primary has yet to finish between epochs.
-            self.rounds.drop()
-            self._gates.rewind_to(roster.primary)
-            return True
-        able = [member for member in roster.current() if not member.crashed]
-        if self.rounds.open:
-            if self.rounds.advance():
-                return True
-            if able and (patient or self.rounds.is_within_a_step(ending.since)):
-                return False
-            if self.rounds.go_on_without_the_rest():
-                return True
-            self.rounds.drop()
-        if not ending.saving:
-            primary = roster.primary
-            if stage != "training" and primary in able:
-                if interlude_of(primary):
-                    self._gates.go_through(roster.ready())
-                elif primary.arrival is None and patient:
-                    return False
-            ending.saving = True
-            self.saves.forgive()
-            self.saves.want(ending.save_reason)
-        if self.saves.wanted == ending.save_reason and self.journal.progress.epoch >= 0:
-            self.saves.ask_one_of(roster.current())
-        if self.saves.busy:
-            return False
-        self._gates.report_epoch(now_or_never=True)
-        self.ended = ending.record
-        if self.ended.status == 0:
-            if roster.primary not in roster.current():
-                roster.elect(roster.current())
-            finishers = tuple(member.worker for member in roster.current())
-            self.ended = replace(self.ended, finishers=finishers, primary=roster.primary_rank)
-        return True
