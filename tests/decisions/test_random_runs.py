@@ -31,6 +31,10 @@ def test_faults_at_every_point(first_seed):
     assert set(faults) == set(FAULTS) and min(faults.values()) >= 10
 
 
+def test_a_worker_that_missed_the_final_commit_does_not_finish():
+    assert [worker.rank for worker in random_run(3773, faults=True).finishers] == [0, 3]
+
+
 def test_a_seed_replays_exactly():
     assert random_run(7, faults=True).records == random_run(7, faults=True).records
 

@@ -34,7 +34,11 @@ class Oracle:
                 assert not mask, "the model holds samples of an epoch that has not begun"
             elif epoch < progress.epoch or progress.stage in ("closing", "done"):
                 whole = mask == (1 << self.size) - 1
-                assert whole or epoch in self.cut_short, f"epoch {epoch} lost samples"
+                # A late worker's request to stop may be heard only in a later epoch.
+                stopped_here = self.stopped and progress.cut and epoch == progress.epoch
+                assert whole or stopped_here or epoch in self.cut_short, (
+                    f"epoch {epoch} lost samples"
+                )
 
     def finished(self, workers, epochs):
         assert workers, "no worker finished"

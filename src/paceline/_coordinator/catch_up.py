@@ -32,8 +32,12 @@ class CatchUp:
             return False
         sources = [member for member in ready if not member.needs_state]
         if not sources:
-            # The primary is gone, and its `state` with it. Any other copy is as good as the next.
-            ready[0].needs_state = False
+            # Nobody here has the primary's `state`. If the primary is only busy, the next gate
+            # sends it. If it is gone, another takes over with its own.
+            heir = min(ready, key=lambda member: member is not roster.primary)
+            heir.needs_state = False
+            if roster.primary is None:
+                roster.primary_rank = heir.rank
             return True
         source = min(sources, key=lambda member: member is not roster.primary)
         keeps_state = roster.primary if roster.primary_behind else None

@@ -118,8 +118,9 @@ class Coordinator:
     def _after_the_end(self, event: e.Event, ended: records.Ended) -> None:
         """A worker may still turn up: it was slow to start, or missed the verdict."""
         match event:
-            case e.Received(link, m.Hello(worker)):
-                self._out.send(link, _verdict(ended, worker))
+            case e.Received(link, m.Hello(worker, standing=m.Standing(progress=held))):
+                got_the_last_commit = held is not None and held.commit == ended.commit
+                self._out.send(link, _verdict(ended, worker if got_the_last_commit else None))
             case e.Received(link, m.Reserve()):
                 self._out.send(link, _verdict(ended, None))
 

@@ -77,12 +77,14 @@ class Course:
         if has_news or member.leaving or arrival.work is None or not member.current:
             self.rounds.close()
 
-    def rejoined(self, member: Member) -> None:
+    def rejoined(self, member: Member, arrival: Arrival | None) -> None:
         """A worker whose link broke loses nothing, if it is back before the next commit."""
         if self.journal.is_held_by(member) and self._roster.any_current():
             member.current = True
             if member.in_window:
                 self.rounds.expect(member)
+            if arrival and arrival == arrival.settled() and member is not self._roster.primary:
+                member.needs_state = True  # Another may have become primary meanwhile.
 
     def lost(self, member: Member) -> None:
         self.exchanges.lost(member)

@@ -95,4 +95,10 @@ class Ending:
         if self.roster.primary not in finishers:
             self.roster.elect(finishers)
         workers = tuple(member.worker for member in finishers)
-        return Ended(self.status, self.reason, workers, self.roster.primary_rank)
+        return Ended(
+            self.status,
+            self.reason,
+            workers,
+            self.roster.primary_rank,
+            self.journal.progress.commit,
+        )

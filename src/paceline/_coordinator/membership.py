@@ -65,7 +65,7 @@ class Membership:
         self._out.emit(records.Entered(worker))
         if self._formed:
             self._out.alert("joined", f"{worker} joined on {worker.device}", worker.rank)
-            self.course.rejoined(member)
+            self.course.rejoined(member, standing.arrival)
         elif len(self.roster) == 1 and standing.folder is None:
             for text in hello.damage:
                 self._out.emit(records.Alert("checkpoint", text))

@@ -111,6 +111,7 @@ class Ended(_Record, frozen=True):
     reason: str
     finishers: tuple[Worker, ...] = ()  # Who holds the final model, if training completed.
     primary: int | None = None
+    commit: int | None = None
 
 
 Record = Opened | Started | Entered | Departed | Round | Epoch | Checkpoint | Note | Alert | Ended
