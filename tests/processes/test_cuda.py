@@ -1,9 +1,9 @@
-"""These need GPUs, and skip without them."""
+"""CUDA and NCCL. The cases that need GPUs skip without them."""
 
 import pytest
 import torch
 
-from support.checks import assert_one_model
+from support.checks import assert_exactly_once, assert_one_model
 
 SCRIPT = """
     model = nn.Sequential(nn.Linear(6, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Linear(512, 1))
@@ -56,3 +56,16 @@ def test_a_cohort_ends_with_one_trained_model(jobs, devices, backend, victim):
     assert {alert["kind"] for alert in job.records("alert")} <= {"lost"}
     carriers = [r["text"].split()[-1] for r in job.records("note") if "travel" in r["text"]]
     assert carriers == ([backend] if backend else [])
+
+
+def test_auto_falls_back_to_gloo_when_nccl_cannot_start(jobs):
+    script = jobs.script("""
+        from paceline._training import seat
+
+        seat.nccl_identity = lambda device: f"a GPU that rank {RANK} does not have"
+        train_cells(100)
+    """)
+    job = jobs.run(2, script).finish()
+
+    assert_exactly_once(job.results())
+    assert "warning: NCCL does not work here, so Gloo is used. rank " in job.err

@@ -83,9 +83,7 @@ def test_a_frozen_worker_is_evicted_and_comes_back_as_a_joiner(jobs):
 
 
 def test_a_worker_whose_loader_processes_outlive_it_is_seen_to_die(jobs):
-    script = jobs.script(
-        "train_cells(3000, 2, batch_size=1, step_s=0, hold='go', loader={'num_workers': 1})"
-    )
+    script = jobs.script("train_cells(3000, 1, step_s=0, hold='go', loader={'num_workers': 1})")
     job = jobs.run(2, "--heartbeat-timeout", "1000", script)
     job.wait_for_work(0, 1)
     os.kill(job.pid(1), signal.SIGKILL)

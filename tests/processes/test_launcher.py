@@ -184,3 +184,16 @@ def test_the_demo_learns(jobs):
     fast, slow = map(float, re.findall(r" ([\d.]+)% ", job.out))
     assert fast > slow
     assert len(re.search(r"sample: (.*)", job.out)[1]) > 200
+
+
+def test_spawned_loader_processes_can_import_the_script(jobs):
+    script = jobs.script("""
+        def collate(samples):
+            return torch.tensor(samples)
+
+        if __name__ == "__main__":
+            loader = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": collate}
+            train_cells(100, 1, loader=loader)
+    """)
+
+    assert_exactly_once(jobs.run(1, script).finish().results())

@@ -55,17 +55,16 @@ def test_a_run_passes_between_any_numbers_of_workers(jobs):
     assert_exactly_once(jobs.run(2, "--resume", script).finish().results())
 
 
-def test_a_second_ctrl_c_stops_at_once(jobs):
+@pytest.mark.parametrize("launched", [True, False])
+def test_a_second_ctrl_c_stops_at_once(jobs, launched):
     script = jobs.script("train_cells(each_batch=lambda *_: (claim('busy'), time.sleep(600)))")
-    for job in (jobs.run(1, script), jobs.alone(script, env={"PACELINE_DIR": "other"})):
-        job.wait_for((jobs.home / "busy").exists, "a batch")
-    for job in jobs.started:
-        job.wait_for(lambda job=job: "paceline: 1 worker" in job.out, "the start")
-        os.killpg(job.process.pid, signal.SIGINT)
-        job.wait_for(lambda job=job: "Ctrl-C again" in job.err, "the first to be heard")
-        os.killpg(job.process.pid, signal.SIGINT)
-        job.finish(status=130)
-        assert job.records("checkpoint") == []
+    job = jobs.run(1, script) if launched else jobs.alone(script)
+    job.wait_for(lambda: (jobs.home / "busy").exists() and "1 worker" in job.out, "a batch")
+    os.killpg(job.process.pid, signal.SIGINT)
+    job.wait_for(lambda: "Ctrl-C again" in job.err, "the first to be heard")
+    os.killpg(job.process.pid, signal.SIGINT)
+
+    assert job.finish(status=130).records("checkpoint") == []
 
 
 def test_resuming_from_every_checkpoint_trains_every_sample_once(jobs):

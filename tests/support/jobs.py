@@ -141,7 +141,7 @@ class Jobs:
 
     def __init__(self, home):
         self.home = home
-        self.started = []
+        self._started = []
 
     def script(self, body, name="train.py"):
         path = self.home / name
@@ -149,8 +149,8 @@ class Jobs:
         return path
 
     def start(self, *command, **options):
-        self.started.append(Job(self.home, command, **options))
-        return self.started[-1]
+        self._started.append(Job(self.home, command, **options))
+        return self._started[-1]
 
     def paceline(self, *arguments, **options):
         return self.start(sys.executable, "-m", "paceline", *arguments, **options)
@@ -167,7 +167,7 @@ class Jobs:
         (self.home / name).touch()
 
     def close(self):
-        for job in self.started:
+        for job in self._started:
             job.kill()
 
 

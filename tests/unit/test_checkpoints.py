@@ -113,6 +113,7 @@ def test_a_finished_run_resumes_to_its_end_or_to_more_epochs(capsys):
         ({"resume": False}, "already holds a run"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Adam has a scheduler that Run was not given")
 def test_another_job_is_refused_by_name_and_loses_nothing(change, message):
     train("run", stop_at=12)
     with pytest.raises(UsageError, match=re.escape(message)):
@@ -341,3 +342,24 @@ def test_caches_extra_state_and_sparse_momentum_survive_a_resume():
 
     assert resumed.calls == 6
     torch.testing.assert_close(resumed.weight, whole.weight)
+
+
+def test_edits_that_a_resumed_script_makes_again_do_not_undo_training():
+    def attempt(epochs, stop_at=None):
+        model = nn.ParameterDict({"steps": torch.ones(2)})
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        options = {"batch_size": 1, "epochs": epochs, "dir": "run", "resume": True}
+        with paceline.Run(model, optimizer, range(5), **options) as run:
+            model.steps.data[0] = 0
+            for epoch in run.epochs():
+                model.steps.data[1] = 0
+                for _ in epoch:
+                    model.steps.grad = -torch.ones(2)
+                    optimizer.step()
+                    if run.step == stop_at:
+                        run.stop()
+        return model.steps.tolist()
+
+    assert attempt(1, stop_at=1) == [2, 2]
+    assert attempt(1) == [5, 5]
+    assert attempt(2) == [10, 5]

@@ -62,9 +62,7 @@ class Loop:
     def batches(self, epoch: int) -> Iterator[Any]:
         replica, session, feed, clock = self._replica, self._session, self._feed, self._clock
         recipe, data = self._job.recipe, self._job.recipe.data
-        if replica.progress.place >= training(epoch) and replica.edited():
-            # The epoch began before this worker joined or resumed, and had these edits then.
-            replica.drop_edits()
+        replica.drop_repeated_edits(before=training(epoch))
         release = session.meet(training(epoch))
         self.latest_epoch, first = epoch, True
         while isinstance(release, Window):

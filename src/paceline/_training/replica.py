@@ -9,7 +9,7 @@ from torch import nn
 
 from paceline._protocol.errors import RunFailed
 from paceline._protocol.messages import Commit
-from paceline._protocol.progress import Metrics, Progress
+from paceline._protocol.progress import Metrics, Place, Progress
 from paceline._training import trees
 from paceline._training.optimizers import Optimizers
 from paceline._training.schedule import Schedule
@@ -51,6 +51,12 @@ class Replica:
     def drop_edits(self) -> None:
         self.weights.restore()
         self.schedule.restore()
+
+    def drop_repeated_edits(self, before: Place) -> None:
+        """A script that joins or resumes runs its code from the top. Edits that it made `before`
+        a place which the run has passed were made once already, and would undo training."""
+        if self.progress.place >= before and self.edited():
+            self.drop_edits()
 
     @contextlib.contextmanager
     def committing(self, commit: Commit) -> Iterator[None]:

@@ -300,6 +300,7 @@ class Run:
 
     def _epochs(self) -> Iterator[Epoch]:
         index = -1
+        self._replica.drop_repeated_edits(before=opening(0))
         while True:
             self._require_open("epochs")
             release = self._meet(opening(index + 1))
