@@ -32,10 +32,10 @@ def test_output_is_one_line_an_epoch_and_a_summary(jobs):
         print("my arguments:", sys.argv[1:], __name__, os.environ["OMP_NUM_THREADS"])
         print("no newline", end="", file=sys.stderr)
         train_cells(200, 3)
-        assert "PACELINE_TICKET" not in os.environ
+        assert "PACELINE_TICKET" not in os.environ and os.path.isabs(__file__)
     """)
     arguments = ["--quiet", "a b", "--", "$HOME"]
-    job = jobs.run(2, script, *arguments, env={"OMP_NUM_THREADS": None}).finish()
+    job = jobs.run(2, script.name, *arguments, env={"OMP_NUM_THREADS": None}).finish()
 
     threads = max(1, len(os.sched_getaffinity(0)) // 2)
     for rank in (0, 1):

@@ -43,7 +43,7 @@ def main() -> None:
     os.set_inheritable(report_fd, False)
     sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        runpy.run_path(str(Path(sys.argv[0]).absolute()), run_name="__main__")
     except Exception as error:
         failure = _describe(error)
         try:
