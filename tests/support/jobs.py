@@ -35,7 +35,8 @@ class Job:
         self._mark = uuid.uuid4().hex
         self._out, self._err = home / f"{self._mark}.out", home / f"{self._mark}.err"
         self._earlier_lines = len(self._log_lines())
-        path = os.pathsep.join(str(each) for each in (SCRIPTS, more_path) if each)
+        folders = (SCRIPTS, more_path, os.environ.get("PYTHONPATH"))
+        path = os.pathsep.join(str(each) for each in folders if each)
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
         environment |= {_MARK: self._mark, **(env or {})}
         with self._out.open("w") as out, self._err.open("w") as err:
