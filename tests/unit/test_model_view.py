@@ -1,0 +1,497 @@
+import copy
+import dataclasses
+import io
+import random
+import time
+import warnings
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from paceline._model_view import profile, view
+from paceline._model_view.observer import Observer
+from paceline._protocol.errors import UsageError
+from paceline._protocol.model import ModelView
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.filterwarnings("error:watch|the tag|profiling")
+
+SVG = '<svg xmlns="http://www.w3.org/2000/svg"><text>größe</text></svg>'
+ALL_PASSES = profile.WARM_UP_PASSES + profile.TIMED_PASSES
+
+
+class Spy(Observer):
+    def __init__(self):
+        self.logged, self.views = [], []
+        super().__init__(self.logged.append, self.views.append)
+
+
+class Net(nn.Module):
+    """A module whose forward is the function given."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+class Residual(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.drop = nn.Dropout(0.1)
+        self.linear = nn.Linear(width, width)
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        y = self.linear(self.drop(x))
+        y += x
+        return self.relu(y)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 2))
+
+
+def batch(size=3, width=4):
+    return torch.linspace(-1, 1, size * width).reshape(size, width)
+
+
+def watched(model, example, **options):
+    spy = Spy()
+    spy.watch(model, example, **options)
+    (seen,) = spy.views
+    assert msgspec.json.decode(msgspec.json.encode(seen), type=ModelView) == seen
+    assert all(edge.source < edge.target for edge in seen.edges)
+    return seen
+
+
+def flow(seen, only_residual=False):
+    names = [
+        node.name if node.role in ("module", "parameter") else node.kind for node in seen.nodes
+    ]
+    edges = [edge for edge in seen.edges if edge.residual or not only_residual]
+    return {f"{names[edge.source]}>{names[edge.target]}" for edge in edges}
+
+
+def repeats(seen):
+    return [group.repeat for group in seen.groups if group.repeat > 1]
+
+
+def hook_count(model):
+    return sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in model.modules())
+
+
+def test_a_chain_has_its_shapes_and_counts():
+    model = mlp()
+    model[0].requires_grad_(False)
+    seen = watched(model, batch())
+    assert flow(seen) == {"input>0", "0>1", "1>2", "2>3", "3>output"}
+    assert (seen.label, seen.parameters, seen.trainable, seen.frozen) == ("Sequential", 74, 34, 40)
+    assert (seen.nodes[1].shape, seen.nodes[1].parameters, seen.nodes[1].frozen) == ((3, 8), 40, 40)
+    assert not seen.notes
+
+
+def test_a_model_without_parts_is_one_node():
+    assert [node.kind for node in watched(nn.Linear(4, 2), batch()).nodes] == [
+        "input",
+        "Linear",
+        "output",
+    ]
+
+
+def test_a_residual_edge_goes_round_idle_dropout_and_survives_in_place_operations():
+    seen = watched(Residual(), batch())
+    assert flow(seen, only_residual=True) == {"input>add"}
+    assert {"input>drop", "drop>linear", "linear>add", "add>relu", "relu>output"} < flow(seen)
+
+
+def test_writes_through_views_carry_data():
+    def forward(self, x):
+        out = x.new_zeros(3, 4)
+        out[:, :2] = self.left(x)
+        out[:, 2:] = self.right(x).relu()
+        return out
+
+    seen = watched(Net(forward, left=nn.Linear(4, 2), right=nn.Linear(4, 2, bias=False)), batch())
+    assert flow(seen) == {"input>left", "input>right", "left>copy", "right>copy", "copy>output"}
+
+
+def test_repeated_blocks_fold():
+    seen = watched(nn.Sequential(*(Residual() for _ in range(12)), nn.Linear(4, 2)), batch())
+    assert repeats(seen) == [12]
+    assert seen.parameters == 12 * 20 + 10
+    assert flow(seen, only_residual=True) == {"input>add"}
+    assert "0.relu>12" in flow(seen)
+
+
+def test_a_repeating_pattern_of_layers_folds():
+    layers = [layer for _ in range(5) for layer in (nn.Linear(4, 4), nn.ReLU())]
+    seen = watched(nn.Sequential(*layers), batch())
+    assert (repeats(seen), flow(seen)) == ([5], {"input>0", "0>1", "1>output"})
+
+
+def test_frozen_blocks_fold_apart_from_trained_ones():
+    model = nn.Sequential(*(Residual() for _ in range(5)))
+    model[:2].requires_grad_(False)
+    assert repeats(watched(model, batch())) == [2, 3]
+
+
+def test_heads_side_by_side_fold_as_parallel():
+    heads = nn.ModuleList(nn.Linear(4, 2) for _ in range(6))
+    model = Net(lambda self, x: torch.cat([head(x) for head in self.heads], 1), heads=heads)
+    (group,) = watched(model, batch()).groups
+    assert (group.repeat, group.parallel) == (6, True)
+
+
+def test_folding_hides_no_skip_edge():
+    def forward(self, x):
+        early = self.a(x)
+        return torch.cat([early, self.c(self.b(early))], 1)
+
+    seen = watched(Net(forward, **{name: nn.Linear(4, 4) for name in "abc"}), batch())
+    assert flow(seen, only_residual=True) == {"a>cat"}
+    assert repeats(seen) == [2]
+
+
+def test_a_transformer_shows_its_layers_despite_the_fast_path():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = nn.TransformerEncoder(layer, 4).eval()
+    mask = torch.tensor([[False, False, True], [False] * 3])
+    seen = watched(model, {"src": torch.ones(2, 3, 8), "src_key_padding_mask": mask})
+    assert repeats(seen) == [4]
+    assert flow(seen, only_residual=True) == {"input>add", "layers.0.norm1>add"}
+    assert not seen.notes
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_recurrent_layers_and_unrolled_cells():
+    def forward(self, x):
+        state = None
+        for step in self.lstm(x)[0]:
+            state = self.cell(step, state)
+        return state
+
+    model = Net(forward, lstm=nn.LSTM(4, 5), cell=nn.GRUCell(5, 5))
+    seen = watched(model, torch.ones(50, 2, 4))
+    assert (repeats(seen), flow(seen)) == ([50], {"input>lstm", "lstm>cell", "cell>output"})
+
+
+def test_tied_weights_count_once_and_bare_parameters_show():
+    def forward(self, ids):
+        return self.head(self.embed(ids) + self.position)
+
+    position = nn.Parameter(torch.zeros(3, 4))
+    model = Net(forward, embed=nn.Embedding(9, 4), head=nn.Linear(4, 9, False), position=position)
+    model.head.weight = model.embed.weight
+    seen = watched(model, torch.tensor([[1, 2, 3]]))
+    assert seen.parameters == 36 + 12
+    assert [node.name for node in seen.nodes if node.shared] == ["head"]
+    assert "position>add" in flow(seen)
+
+
+def test_the_branch_that_the_example_takes_is_drawn():
+    def forward(self, x):
+        return self.yes(x) if x.sum() > 0 else self.no(x)
+
+    seen = watched(Net(forward, yes=nn.Linear(4, 1), no=nn.Linear(4, 1)), torch.ones(1, 4))
+    assert flow(seen) == {"input>yes", "yes>output"}
+    assert seen.notes == ("Not drawn, as the example did not reach them: no.",)
+
+
+def test_dataclasses_and_mappings_go_in_and_out():
+    @dataclasses.dataclass(frozen=True)
+    class Pair:
+        left: torch.Tensor
+        right: dict
+
+    def forward(self, pair, scale):
+        return Pair(self.linear(pair.left) * scale, {"raw": pair.right["x"].add_(1)})
+
+    pair = Pair(batch(), {"x": torch.zeros(2)})
+    seen = watched(Net(forward, linear=nn.Linear(4, 2)), {"pair": pair, "scale": 2})
+    ends = [node.name for node in seen.nodes if node.role != "module"]
+    assert ends == ["pair.left", "pair.right.x", "left", "right.raw"]
+    assert not pair.right["x"].any()
+
+
+def test_a_lazy_model_is_counted_but_stays_lazy():
+    model = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d())
+    assert watched(model, batch()).parameters == 56
+    assert model[0].has_uninitialized_params()
+    assert model(batch(width=6)).shape == (3, 8)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_part_is_one_node():
+    model = nn.Sequential(torch.jit.script(mlp()), nn.Tanh())
+    assert flow(watched(model, batch())) == {"input>0", "0>1", "1>output"}
+    assert model[0].training
+
+
+def test_wrappers_change_nothing():
+    model = mlp()
+    plain = watched(model, batch())
+    assert watched(nn.DataParallel(torch.compile(model, backend="eager")).cpu(), batch()) == plain
+    model[3] = torch.compile(model[3], backend="eager")
+    assert watched(model, batch()) == plain
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("only_trains", [False, True])
+def test_watching_leaves_no_trace(device, only_trains):
+    def forward(self, ids):
+        assert self.training or not only_trains
+        self.calls += 1
+        self.seen.append(random.random() + np.random.rand())
+        self.count += 1
+        self.scale.data = self.scale.data * 2
+        return self.body(self.embed(ids)) * torch.rand(1, device=device)
+
+    embed, scale = nn.Embedding(5, 4, max_norm=0.1), nn.Parameter(torch.ones(1))
+    model = Net(forward, embed=embed, body=mlp(), scale=scale, calls=0, seen=[])
+    model.register_buffer("count", torch.zeros(()))
+    model.to(device).body[2].eval()
+
+    def state():
+        return (
+            {name: value.tolist() for name, value in model.state_dict().items()},
+            [module.training for module in model.modules()],
+            [parameter.grad for parameter in model.parameters()],
+            (model.calls, list(model.seen), hook_count(model), torch.cuda.is_initialized()),
+            torch.get_rng_state().tolist(),
+            torch.cuda.get_rng_state().tolist() if device == "cuda" else None,
+            (random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]),
+        )
+
+    before = state()
+    assert watched(model, torch.tensor([0, 1, 2])).edges
+    assert state() == before
+
+
+def test_watching_between_forward_and_backward_under_autocast_keeps_gradients():
+    model = mlp()
+    with torch.autocast("cpu"):
+        watched(model, batch())
+        loss = model(batch()).sum()
+        watched(model, batch())
+    loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("example", "cause"), [(None, "no example"), (torch.ones(3, 5), "cannot be multiplied")]
+)
+def test_without_a_working_example_the_tree_is_shown(example, cause):
+    model = nn.Sequential(*(Residual() for _ in range(3)))
+    with pytest.warns(UserWarning, match=cause):
+        seen = watched(model, example)
+    assert (seen.edges, repeats(seen), hook_count(model)) == ((), [3], 0)
+    assert cause in seen.notes[0]
+    assert seen.digest == watched(model, batch()).digest
+
+
+def test_the_digest_follows_structure_alone():
+    digest = watched(mlp(), batch()).digest
+    assert len(bytes.fromhex(digest)) == 32
+    assert watched(mlp().double().requires_grad_(False), batch(7).double()).digest == digest
+    other = mlp()
+    other[2].p = 0.1
+    assert watched(other, batch()).digest != digest
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_large_model_is_collapsed_and_says_so(nested):
+    layers = [nn.LeakyReLU(at / 1000) for at in range(600)]
+    if nested:
+        layers = [nn.Sequential(*layers[at : at + 10]) for at in range(0, 600, 10)]
+    seen = watched(nn.Sequential(*layers), batch())
+    assert len(seen.nodes) == (62 if nested else view.MAX_NODES)
+    assert len(seen.edges) == len(seen.nodes) - 1
+    assert "collapsed" in seen.notes[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_drawing_is_read_from_a_file(tmp_path, encoding):
+    path = tmp_path / "model.svg"
+    path.write_text(f'<?xml version="1.0" encoding="{encoding}"?>\n{SVG}', encoding=encoding)
+    assert watched(mlp(), None, svg=path).svg == watched(mlp(), None, svg=str(path)).svg == SVG
+
+
+def test_a_drawing_gets_the_namespace_that_browsers_need():
+    assert watched(mlp(), None, svg="<svg><text>größe</text></svg>").svg == SVG
+
+
+@pytest.mark.parametrize(
+    ("svg", "message"),
+    [
+        (f"<svg>{' ' * 1_000_000}</svg>", "larger than 1 MB"),
+        ("missing.svg", "missing.svg cannot be read"),
+        ("<svg>\n<g></svg>", "mismatched tag on line 2"),
+        ("<html/>", "not SVG"),
+        (b"<svg/>", "text or a path"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_drawing_is_refused(svg, message):
+    with pytest.raises(UsageError, match=message):
+        watched(mlp(), batch(), svg=svg)
+
+
+def test_misuse_is_refused():
+    spy, model = Spy(), mlp()
+    spy.tag(model[0], "first")
+    spy.tag(model[0], "first")
+    with pytest.raises(UsageError, match="another module"):
+        spy.tag(model[1], "first")
+    with pytest.raises(UsageError, match="not a str"):
+        spy.tag("first", model[0])
+    with pytest.raises(UsageError, match="not a function"):
+        spy.watch(mlp, batch())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_profiling_times_training_passes_and_then_lets_go(device):
+    slow = [Net(lambda self, x: time.sleep(0.002) or x * 2) for _ in range(2)]
+    model = nn.Sequential(nn.Linear(4, 4), *slow).to(device)
+    spy = Spy()
+    spy.watch(model, batch(), profile=True)
+    for _ in range(ALL_PASSES):
+        assert len(spy.views) == 1
+        with torch.no_grad():
+            model(batch().to(device))
+        model(batch().to(device))
+    timed = spy.views[1]
+    assert (timed.passes, hook_count(model)) == (profile.TIMED_PASSES, 0)
+    assert 0.003 < timed.nodes[2].time_s == timed.groups[0].time_s < timed.forward_s
+    assert timed.nodes[0].time_s is None
+    spy.close()
+    assert len(spy.views) == 2
+
+
+def test_closing_publishes_a_partial_profile_without_recomputed_passes():
+    model = Net(lambda self, x: checkpoint(self.body, x, use_reentrant=False), body=mlp())
+    spy = Spy()
+    spy.watch(model, batch(), profile=True)
+    for _ in range(profile.WARM_UP_PASSES + 2):
+        model(batch()).sum().backward()
+    spy.close()
+    timed = spy.views[1]
+    assert (timed.passes, hook_count(model)) == (2, 0)
+    assert sum(node.time_s or 0 for node in timed.nodes) < timed.forward_s
+
+
+def test_copies_and_saved_models_have_only_the_users_hooks():
+    model, spy = mlp(), Spy()
+    model[0].register_forward_hook(print)
+    spy.watch(model, batch(), profile=True)
+    spy.tag(model[0], "first")
+    file = io.BytesIO()
+    torch.save(model, file)
+    assert b"paceline" not in file.getvalue()
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for twin in (copy.deepcopy(model), loaded):
+        twin(batch())
+        assert hook_count(twin) == 1
+    assert not spy.logged
+    spy.close()
+    assert hook_count(model) == hook_count(copy.deepcopy(model)) == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_tags_survive_compilation_without_a_graph_break(device):
+    model, spy = mlp().to(device), Spy()
+    spy.watch(model, batch(), profile=True)
+    spy.tag(model[0], "first")
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    x = batch().to(device)
+    for _ in range(2):
+        compiled(x).sum().backward()
+    with torch.no_grad():
+        compiled(x)
+        expected = model[0](x).mean().item()
+    assert [each["first/mean"].item() for each in spy.logged] == pytest.approx([expected] * 2)
+    with pytest.warns(UserWarning, match="compiled model"):
+        spy.watch(compiled, batch(), profile=True)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        torch.tensor([-4.0, 0, 0, 2], requires_grad=True),
+        torch.tensor([-4, 0, 0, 2]),
+        (None, {"x": torch.tensor([-4, 0, 0, 2], dtype=torch.bfloat16)}),
+        torch.tensor([-4.0, 0, 0, 2]).to_sparse(),
+    ],
+)
+def test_a_tag_logs_statistics(output):
+    module, spy = nn.Identity(), Spy()
+    spy.tag(module, "t")
+    module(output)
+    (logged,) = spy.logged
+    assert {key: value.item() for key, value in logged.items()} == pytest.approx(
+        {"t/mean": -0.5, "t/std": 4.75**0.5, "t/absmax": 4, "t/zeros": 0.5}
+    )
+    assert {(each.shape, each.dtype, each.requires_grad) for each in logged.values()} == {
+        ((), torch.float32, False)
+    }
+    module(torch.empty(0, 3))
+    assert len(spy.logged) == 1
+
+
+@needs_cuda
+def test_a_tag_never_waits_for_the_gpu():
+    module, spy, x = nn.ReLU(), Spy(), batch().cuda()
+    spy.tag(module, "t")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        module(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert spy.logged[0]["t/zeros"].item() == 0.5
+
+
+def test_a_tag_counts_a_frozen_backbone_but_not_validation_or_the_example():
+    def forward(self, x):
+        with torch.no_grad():
+            x = self.backbone(x)
+        return F.relu(self.head(x))
+
+    model, spy = Net(forward, backbone=nn.Linear(4, 4), head=nn.Linear(4, 2)), Spy()
+    spy.tag(model.backbone, "backbone")
+    spy.watch(model, batch())
+    spy.tag(model.head, "head")
+    with torch.no_grad():
+        model(batch())
+    model.eval()(batch())
+    assert not spy.logged
+    model.train().backbone.eval()
+    model(batch())
+    assert [next(iter(each)) for each in spy.logged] == ["backbone/mean", "head/mean"]
+
+
+def test_a_frozen_module_counts_without_a_watched_model():
+    module, spy = nn.Linear(4, 4).requires_grad_(False).eval(), Spy()
+    spy.tag(module, "t")
+    module(batch())
+    assert len(spy.logged) == 1
+
+
+def test_a_failing_tag_warns_once_and_training_goes_on():
+    model = mlp()
+    Observer(lambda values: 1 / 0, print).tag(model[0], "first")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            model(batch()).sum().backward()
+    assert [str(each.message) for each in caught] == [
+        "the tag 'first' could not be logged: ZeroDivisionError: division by zero"
+    ]
