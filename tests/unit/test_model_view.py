@@ -219,7 +219,7 @@ def test_dataclasses_and_mappings_go_in_and_out():
     pair = Pair(batch(), {"x": torch.zeros(2)})
     seen = watched(Net(forward, linear=nn.Linear(4, 2)), {"pair": pair, "scale": 2})
     ends = [node.name for node in seen.nodes if node.role != "module"]
-    assert ends == ["pair.left", "pair.right.x", "left", "right.raw"]
+    assert ends == ["pair.left", "left", "pair.right.x", "right.raw"]
     assert not pair.right["x"].any()
 
 
@@ -495,3 +495,25 @@ def test_a_failing_tag_warns_once_and_training_goes_on():
     assert [str(each.message) for each in caught] == [
         "the tag 'first' could not be logged: ZeroDivisionError: division by zero"
     ]
+
+
+def test_weight_normalisation_stays_inside_its_layer():
+    old, new = nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm
+    model = nn.Sequential(old(nn.Linear(4, 4)), new(nn.Linear(4, 2)))
+    seen = watched(model, batch())
+    assert (flow(seen), seen.notes) == ({"input>0", "0>1", "1>output"}, ())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_a_packed_sequence_is_one_argument(device):
+    packed = nn.utils.rnn.pack_sequence([batch(3), batch(2)])
+    seen = watched(nn.Sequential(nn.GRU(4, 4)).to(device), packed)
+    assert flow(seen) >= {"input>0", "0>output"}
+
+
+def test_layers_fold_when_each_ones_output_is_returned():
+    def forward(self, x):
+        return {"states": [x := layer(x) for layer in self.layers]}
+
+    seen = watched(Net(forward, layers=nn.ModuleList(Residual() for _ in range(6))), batch())
+    assert (repeats(seen), seen.nodes[-1].name) == ([6], "states (6)")

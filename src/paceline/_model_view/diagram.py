@@ -1,6 +1,7 @@
 """Reduces a trace to what is worth drawing: modules, and the operations that join their outputs."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -54,12 +55,35 @@ def draw(trace: Trace, depth: int) -> Frame:
     sketch = _Sketch(trace.ran)
     inputs = [sketch.end(step, "input") for step in trace.inputs]
     body = sketch.call(trace.root, depth)
-    outputs = [sketch.end(step, "output") for step in trace.outputs]
+    outputs = [sketch.end(step, "output") for step in _with_lists_joined(trace.outputs)]
     middle = body.items if isinstance(body, Frame) else [body] if body else []
-    root = Frame("", "", [*inputs, *middle, *outputs])
+    root = Frame("", "", _with_inputs([*middle, *outputs], inputs))
     _drop_dead_ends(root)
     _merge_formulas(root)
     return root
+
+
+def _with_lists_joined(outputs: list[Step]) -> list[Step]:
+    """A list of like tensors is one output. One for each layer would keep layers from folding."""
+    joined = []
+    for (name, shape), stretch in itertools.groupby(
+        outputs, lambda step: (re.sub(r"(\.\d+)+$", "", step.name), step.shape)
+    ):
+        steps = list(stretch)
+        sources = [source for step in steps for source in step.sources]
+        joined += [Step(f"{name} ({len(steps)})", shape, sources)] if len(steps) > 1 else steps
+    return joined
+
+
+def _with_inputs(items: list[Block | Frame], inputs: list[Block]) -> list[Block | Frame]:
+    """Each input goes just before what first reads it, which keeps its edge short."""
+    waiting = set(inputs)
+    placed: list[Block | Frame] = []
+    for item in items:
+        read = waiting & {source for block in blocks(item) for source in block.sources}
+        placed += [*(block for block in inputs if block in read), item] if read else [item]
+        waiting -= read
+    return [*(block for block in inputs if block in waiting), *placed]
 
 
 class _Sketch:
@@ -109,7 +133,7 @@ class _Sketch:
             sources.add(weights[name])
         notable = next((label for part, label in _NOTABLE.items() if part in step.name), None)
         if len(sources) > 1 or (sources and notable):
-            name = step.name.strip("_")
+            name = step.name.strip("_").removesuffix("_forward")
             kind = notable or _PLAIN_NAMES.get(name, name)
             block = Block(Node(name="", kind=kind, role="operation", shape=step.shape), sources)
             frame.items.append(block)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.distributions import Distribution
+from torch.nn.utils.rnn import PackedSequence
 
 _MAX_DEPTH = 8  # A value may hold itself.
 
@@ -31,6 +32,8 @@ def replace(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if first(value) is None:
         return value
     parts = {key: replace(item, change) for key, item in _parts(value)}
+    if isinstance(value, PackedSequence):
+        parts["batch_sizes"] = value.batch_sizes  # These have to stay on the CPU.
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*parts.values())
     if isinstance(value, list | tuple):

@@ -89,14 +89,15 @@ def _statistics(output: Tensor) -> dict[str, Tensor]:
     if values.numel() == 0:
         return {}
     values = (values.abs() if values.is_complex() else values).float()
-    # On a CPU, these are several times as fast as std_mean and the infinity norm.
+    # On a CPU, these are several times as fast as std_mean, a norm and count_nonzero.
     mean = values.mean()
     low, high = torch.aminmax(values)
+    scratch = values - mean
     return {
         "mean": mean,
-        "std": (values - mean).square_().mean().sqrt(),
+        "std": scratch.square_().mean().sqrt(),
         "absmax": torch.maximum(low.abs(), high.abs()),
-        "zeros": (values.numel() - torch.count_nonzero(values)).float() / values.numel(),
+        "zeros": torch.eq(values, 0, out=scratch).mean(),
     }
 
 
@@ -112,4 +113,4 @@ def _record_tag(output: Tensor, key: Tensor) -> None:
 
 
 _library.impl("record_tag", _record_tag, "CompositeExplicitAutograd")
-_library.impl("record_tag", lambda output, key: None, "Meta")
+torch.library.register_fake("paceline::record_tag", lambda output, key: None, lib=_library)

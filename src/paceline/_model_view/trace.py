@@ -1,6 +1,7 @@
 """Runs an example through a model, and notes every operation and the call that it was part of."""
 
 import copy
+import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -78,8 +79,9 @@ def outline(model: nn.Module) -> Trace:
 
 def _lazy_copy(model: nn.Module) -> nn.Module:
     # torch cannot copy a lazy buffer, so the copy is told what to use in its place.
+    blank: Any = nn.UninitializedBuffer  # Its type stub lacks these arguments.
     stand_ins = {
-        id(buffer): nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+        id(buffer): blank(device=buffer.device, dtype=buffer.dtype)
         for buffer in model.buffers()
         if nn.parameter.is_lazy(buffer)
     }
@@ -104,7 +106,7 @@ def _attempt(model: nn.Module, example: Any, *, as_in_training: bool) -> Trace:
             scope.enter_context(torch.compiler.set_stance("force_eager"))
         recorder = _Recorder(model, originals)
         recorder.listen(scope)
-        given = {**dict(enumerate(args)), **kwargs}
+        given = _by_name(model, args) | kwargs
         inputs = [recorder.begin(name, tensor) for name, tensor in nested.find(given)]
         with recorder:
             result = model(*args, **kwargs)
@@ -118,6 +120,16 @@ def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if type(example) is tuple:  # A named tuple, such as a packed sequence, is one argument.
         return example, {}
     return (example,), {}
+
+
+def _by_name(model: nn.Module, args: Sequence[Any]) -> dict[str, Any]:
+    """Positional arguments under the names that `forward` has for them, or else their places."""
+    try:
+        declared = list(inspect.signature(model.forward).parameters.values())
+    except (TypeError, ValueError):  # Scripted code has no signature.
+        declared = []
+    names = [each.name for each in declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return {names[at] if at < len(names) else str(at): arg for at, arg in enumerate(args)}
 
 
 def _private_copy(tensor: Tensor, device: torch.device | None) -> Tensor:
@@ -136,7 +148,7 @@ class _Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module, originals: Originals) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self._modules = modules.by_path(model)
         self._originals = originals
         self._weight_names = {
@@ -158,9 +170,12 @@ class _Recorder(TorchDispatchMode):
     def listen(self, scope: ExitStack) -> None:
         for path, module in self._modules.items():
             if path:
-                # Through the base class, as a scripted module refuses to register hooks.
+                # Through the base class, as a scripted module refuses to register hooks; and
+                # first, so that what `spectral_norm` does in its hook is part of the call.
                 enter = partial(self._enter, path)
-                scope.enter_context(nn.Module.register_forward_pre_hook(module, enter))
+                scope.enter_context(
+                    nn.Module.register_forward_pre_hook(module, enter, prepend=True)
+                )
                 leave = nn.Module.register_forward_hook(module, self._leave, always_call=True)
                 scope.enter_context(leave)
 
@@ -225,7 +240,7 @@ class _Recorder(TorchDispatchMode):
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         call = self._stack[-1]
-        if call.module is not module:  # An earlier hook raised before the call was entered.
+        if call.module is not module:  # A global hook raised before the call was entered.
             return None
         if not call.items and isinstance(output, Tensor) and not isinstance(module, nn.Identity):
             # Idle dropout returns its input. A view tells what passed through from what went by.

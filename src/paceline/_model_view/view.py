@@ -161,8 +161,9 @@ class _Sheet:
             ancestors.append(indirect.union(sources))
             for source in sources:
                 # A mask that goes to every layer, or a second output, is no shortcut.
-                roles = self.nodes[source].role, block.node.role
-                carries = roles != ("input", "module") and roles[1] != "output"
+                into_layer = block.node.role == "module" or block.node.kind == "attention"
+                is_mask = into_layer and self.nodes[source].role == "input"
+                carries = not is_mask and block.node.role != "output"
                 edges.append(Edge(source, target, carries and source in indirect))
         return edges
 
