@@ -1,0 +1,124 @@
+// One chart: its caption and controls, and the reader's zoom, which outlasts every update.
+
+const PLOT_CONFIG = { displayModeBar: false, showTips: false, doubleClick: false };
+
+/** The keys of the charts on a log scale. They stay so from the run down to a worker. */
+const logScaled = new Set();
+
+class CurveChart {
+  #spec;
+  #zoom = {};
+  #isHeld = false;
+  // On a touch screen, a chart that took every drag would keep the page from scrolling.
+  #canDrag = !matchMedia("(pointer: coarse)").matches;
+
+  constructor({ key, title }) {
+    const button = (text, label, action) => {
+      const node = element("button", { type: "button", "aria-label": `${label} ${title}` }, text);
+      node.addEventListener("click", action);
+      return node;
+    };
+    this.reset = button("Reset", "Reset the zoom of", () => this.#setZoom({}));
+    this.log = button("Log", "Log scale for", () => {
+      if (!logScaled.delete(key)) logScaled.add(key);
+      this.#setZoom({ x: this.#zoom.x });
+    });
+    this.drag = button("Zoom", "Drag to zoom", () => {
+      this.#canDrag = !this.#canDrag;
+      this.show(this.#spec);
+    });
+    this.drag.hidden = this.#canDrag;
+    this.latest = element("span", { class: "latest" });
+    this.plot = element("div", { class: "plot", role: "img", "aria-label": `Chart of ${title}` });
+    this.plot.addEventListener("pointerdown", () => this.#hold(), { capture: true });
+    const name = element("h3", { class: "clipped", title }, title);
+    const caption = element("figcaption", {}, name, this.latest, this.reset, this.drag, this.log);
+    this.node = element("figure", { class: "chart" }, caption, this.plot);
+  }
+
+  /** A spec has a key, a title, curves, a unit, and perhaps `byTime`, `latest` and `hidden`. */
+  show(spec) {
+    this.#spec = spec;
+    const { points, epochs, whole } = spec.curves;
+    const log = logScaled.has(spec.key);
+    const latest = spec.latest ?? (points ?? epochs).at(-1)[1];
+    setText(this.latest, spec.unit.text(latest) || "not finite");
+    this.node.hidden = Boolean(spec.hidden);
+    this.reset.hidden = !this.#zoom.x && !this.#zoom.y;
+    this.log.setAttribute("aria-pressed", log);
+    this.drag.setAttribute("aria-pressed", this.#canDrag);
+    if (this.#isHeld) return;
+    const settings = [log, spec.wasAway, this.#zoom, this.#canDrag, themeColours];
+    drawWhenSeen(this.plot, {
+      inputs: () => [points, epochs, whole, this.plot.clientWidth, ...settings],
+      draw: () => this.#draw(spec, log),
+    });
+  }
+
+  dispose() {
+    this.#spec = undefined;
+    stopDrawing(this.plot);
+    Plotly.purge(this.plot);
+  }
+
+  #draw({ curves, byTime, unit, wasAway }, log) {
+    const { plot } = this;
+    const size = { width: plot.clientWidth, height: plot.clientHeight };
+    const options = {
+      byTime,
+      unit,
+      log,
+      wasAway,
+      zoom: this.#zoom,
+      canDrag: this.#canDrag,
+      ...size,
+    };
+    const traces = chartTraces(curves, options);
+    const isNew = !plot.data;
+    Plotly.react(plot, traces, chartLayout(traces, options), PLOT_CONFIG);
+    if (!isNew) return;
+    plot.on("plotly_doubleclick", () => this.#setZoom({}));
+    plot.on("plotly_relayout", (change) => {
+      const names = Object.keys(change);
+      const range = (axis) =>
+        names.some((name) => name.startsWith(`${axis}axis.range`))
+          ? [...plot.layout[`${axis}axis`].range]
+          : this.#zoom[axis];
+      this.#setZoom({ x: range("x"), y: range("y") });
+    });
+  }
+
+  #setZoom(zoom) {
+    this.#zoom = zoom;
+    if (this.#spec) this.show(this.#spec);
+  }
+
+  /** New points would move the axes under a drag, so they wait for its end. */
+  #hold() {
+    this.#isHeld = true;
+    const held = new AbortController();
+    const release = () => {
+      held.abort();
+      this.#isHeld = false;
+      if (this.#spec) this.show(this.#spec);
+    };
+    for (const type of ["pointerup", "pointercancel"]) {
+      addEventListener(type, release, { signal: held.signal, capture: true });
+    }
+  }
+}
+
+const chartsByNode = new WeakMap();
+
+function showCharts(card, scope, specs) {
+  syncChildren(card.querySelector(".charts"), specs, {
+    key: (spec) => JSON.stringify([scope.key, spec.key]),
+    create: (spec) => {
+      const chart = new CurveChart(spec);
+      chartsByNode.set(chart.node, chart);
+      return chart.node;
+    },
+    update: (node, spec) => chartsByNode.get(node).show({ ...spec, wasAway: scope.wasAway }),
+    remove: (node) => chartsByNode.get(node).dispose(),
+  });
+}

@@ -1,0 +1,46 @@
+// Costly drawing waits until its element is in view, and is done again only if its inputs change.
+
+const NEAR_VIEW_PX = 100;
+
+const lazyDrawings = new Map();
+const viewWatcher = new IntersectionObserver(drawSoon, { rootMargin: `${NEAR_VIEW_PX}px` });
+let isDrawingDue = false;
+
+/** `inputs` gives a list of all that the picture depends on. */
+function drawWhenSeen(node, drawing) {
+  if (!lazyDrawings.has(node)) viewWatcher.observe(node);
+  lazyDrawings.set(node, drawing);
+  drawSoon();
+}
+
+function stopDrawing(node) {
+  lazyDrawings.delete(node);
+  viewWatcher.unobserve(node);
+}
+
+function drawSoon() {
+  if (isDrawingDue) return;
+  isDrawingDue = true;
+  setTimeout(drawNext);
+}
+
+/** One drawing in each task, so that scrolling and typing get their turn in between. */
+function drawNext() {
+  isDrawingDue = false;
+  if (document.hidden) return;
+  for (const [node, drawing] of lazyDrawings) {
+    if (!isNearView(node) || !isOutdated(node, ...drawing.inputs())) continue;
+    // To the back of the queue, or on a slow machine updates would starve the last ones.
+    lazyDrawings.delete(node);
+    lazyDrawings.set(node, drawing);
+    drawSoon();
+    drawing.draw();
+    return;
+  }
+  document.body.dataset.ready ??= "true";
+}
+
+function isNearView(node) {
+  const { top, bottom, width } = node.getBoundingClientRect();
+  return width > 0 && bottom >= -NEAR_VIEW_PX && top <= innerHeight + NEAR_VIEW_PX;
+}

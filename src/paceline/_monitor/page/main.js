@@ -1,0 +1,60 @@
+// Starts the page. All files are one script, with this one last, so only here may a top level use
+// what another file defines.
+
+function startPage() {
+  const store = new RunStore();
+  const timeline = new Timeline(store, redraw);
+  let isFrameDue = false;
+
+  /** A hidden tab gets no frames. It only stores updates, and so still has the run's end. */
+  function redraw() {
+    if (isFrameDue) return;
+    isFrameDue = true;
+    requestAnimationFrame(() => {
+      isFrameDue = false;
+      show();
+    });
+  }
+
+  function show() {
+    const { status } = store.parts;
+    if (!status) return;
+    const scope = currentScope(store.parts);
+    byId("page").hidden = false;
+    showBreadcrumb(status.name, scope);
+    showSummary(store, scope);
+    timeline.show(scope);
+    const sections = [
+      showWorkers,
+      showAlerts,
+      showMetrics,
+      showPace,
+      showWindowChanges,
+      showResources,
+      showModel,
+      showFacts,
+    ];
+    for (const section of sections) section(store, scope);
+    drawSoon();
+  }
+
+  startTheme(redraw);
+  addEventListener("hashchange", () => {
+    scrollTo(0, 0);
+    redraw();
+  });
+  new ResizeObserver(redraw).observe(document.body);
+  document.addEventListener("visibilitychange", redraw);
+  byId("metric-filter").addEventListener("input", redraw);
+
+  const report = JSON.parse(byId("data").textContent);
+  if (report) {
+    store.apply(report);
+    show();
+  } else {
+    showConnection("Connecting…");
+    followRun(store, redraw);
+  }
+}
+
+startPage();

@@ -1,0 +1,57 @@
+// The table of workers.
+
+function showWorkers(store, scope) {
+  const { status } = store.parts;
+  const card = byId("workers");
+  if (!isOutdated(card, status, scope.key)) return;
+  card.hidden = store.isPlainLoop || !scope.members.length;
+  // Bars are relative to the largest share, or those of a large cohort would all be slivers.
+  const largest = Math.max(...status.members.map((member) => member.share ?? 0)) || 1;
+  syncChildren(card.querySelector("tbody"), scope.members, {
+    key: ({ rank, host, device }) => JSON.stringify([rank, host, device]),
+    create: workerRow,
+    update: (row, member) => fillWorkerRow(row, member, status.phase, largest),
+  });
+}
+
+function workerRow({ rank, host, device }) {
+  const cell = (kind, ...children) => element("td", { class: kind }, ...children);
+  const parts = ACTIVITIES.map(({ name }) => element("i", { style: `background: var(--${name})` }));
+  return element(
+    "tr",
+    { "data-rank": rank },
+    element("th", { scope: "row" }, element("a", { href: workerHash(rank) }, `rank ${rank}`)),
+    cell("optional clipped", element("a", { href: hostHash(host), title: host }, host)),
+    cell("optional clipped", device),
+    cell("", element("span", { class: "pill" })),
+    cell("number"),
+    cell("number", element("span", { class: "bar share" }, element("i")), element("span")),
+    cell("number", element("span"), element("small")),
+    cell("optional", element("span", { class: "bar", role: "img" }, ...parts)),
+  );
+}
+
+function fillWorkerRow(row, member, phase, largestShare) {
+  const [state, speed, share, idle, spent] = [...row.cells].slice(3);
+  const { text, tone } = workerState(member, phase);
+  state.firstChild.dataset.tone = tone;
+  setText(state.firstChild, text);
+  setText(speed, rateText(member.speed));
+  share.firstChild.hidden = member.share === undefined;
+  share.firstChild.firstChild.style.width = shareText(member.share / largestShare);
+  setText(share.lastChild, shareText(member.share));
+  setText(idle.firstChild, member.idle_share === undefined ? "" : durationText(member.idle_s));
+  setText(idle.lastChild, percentText(100 * member.idle_share));
+  fillSpentBar(spent.firstChild, member.spent ?? {});
+}
+
+function fillSpentBar(bar, spent) {
+  const total = Object.values(spent).reduce((a, b) => a + b, 0);
+  bar.hidden = !total;
+  const shares = ACTIVITIES.map(({ name }) => shareText((spent[name] ?? 0) / total));
+  shares.forEach((share, index) => (bar.children[index].style.width = share));
+  const told = ACTIVITIES.flatMap(({ name, text }, i) =>
+    spent[name] ? `${text} ${shares[i]}` : [],
+  );
+  bar.title = told.join(", ");
+}
