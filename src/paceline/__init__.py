@@ -8,17 +8,35 @@ from typing import TYPE_CHECKING
 from paceline._protocol.errors import Interrupted, PacelineError, RunFailed, UsageError
 
 if TYPE_CHECKING:
+    from paceline._monitor.trend import Trend
+    from paceline._plain.monitor import Monitor
     from paceline._training.run import Epoch, Run
 
-__all__ = ["Epoch", "Interrupted", "PacelineError", "Run", "RunFailed", "UsageError"]
+__all__ = [
+    "Epoch",
+    "Interrupted",
+    "Monitor",
+    "PacelineError",
+    "Run",
+    "RunFailed",
+    "Trend",
+    "UsageError",
+]
+
+_HOMES = {
+    "Epoch": "_training.run",
+    "Monitor": "_plain.monitor",
+    "Run": "_training.run",
+    "Trend": "_monitor.trend",
+}
 
 
 def __getattr__(name: str) -> object:
     # The launcher and the coordinator import this package too, and must not load torch.
-    if name in ("Epoch", "Run"):
+    if name in _HOMES:
         from importlib import import_module
 
-        return getattr(import_module("paceline._training.run"), name)
+        return getattr(import_module(f"paceline.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'paceline' has no attribute {name!r}")
 
 

@@ -87,6 +87,7 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(training))
 
     with paceline.Run(model, optimizer, training, epochs=EPOCHS, scheduler=scheduler) as run:
+        run.watch(model, passages[:2, :-1], label="Character transformer", profile=True)
         if run.rank == 1:
             print(f"slowed on purpose: it sleeps to simulate a {SLOWDOWN} times slower device")
         for epoch in run.epochs():

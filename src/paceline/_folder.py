@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import sys
 import time
 from pathlib import Path
 
@@ -24,6 +25,10 @@ _CHECKPOINT_NAME = re.compile(r"(\d{9,})-[a-z]+")
 
 # The system's lock belongs to the process, and so cannot keep out a second Run in the same one.
 _held_here: set[Path] = set()
+
+
+class Unwritable(UsageError):
+    """The file system will not have the folder."""
 
 
 class RunFolder:
@@ -53,7 +58,7 @@ class RunFolder:
             folder = cls(path if asked else _make_new(path, script))
         except OSError as error:
             why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-            raise UsageError(f"cannot use {path} for the run's files: {why}") from None
+            raise Unwritable(f"cannot use {path} for the run's files: {why}") from None
         try:
             folder._check_contents(resume=resume)
         except UsageError:
@@ -89,6 +94,27 @@ class RunFolder:
                     f"{self.path} has format {found}, and this Paceline reads up to {FORMAT}; "
                     "upgrade Paceline"
                 )
+
+
+def is_live(folder: Path) -> bool:
+    """Whether a run holds the folder."""
+    if folder.resolve() in _held_here:
+        return True  # Closing the lock's file would let go of it.
+    try:
+        with (folder / _LOCK).open("rb") as lock:
+            try:
+                os.lockf(lock.fileno(), os.F_TEST, 0)
+            except (BlockingIOError, PermissionError):
+                return True
+    except OSError:
+        pass
+    return False
+
+
+def script_name() -> str:
+    """What this process's default folder is named after."""
+    name = Path(sys.argv[0]).name.lstrip("-") if sys.argv else ""
+    return "python" if name in ("", "c") else name
 
 
 def find_door(folder: Path) -> Door:

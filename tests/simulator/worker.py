@@ -9,6 +9,7 @@ from dataclasses import replace
 from paceline._protocol import messages as m
 from paceline._protocol import spans, standing
 from paceline._protocol.progress import OVER, START, Progress, closing, opening, training
+from paceline._protocol.sums import Sum
 
 from simulator.oracle import Model, bits
 
@@ -143,7 +144,7 @@ class SimWorker:
             busy_s=self.now - began,
             step_s=step_s,
             warm=self.steps > 1,
-            sums={"one": (size, size)},
+            sums={"one": Sum(size, size)},
             non_finite="weight" if nan else None,
             drift=self.script.drift(self),
         )
@@ -157,7 +158,7 @@ class SimWorker:
             chunk = range(reply.start, reply.end)
             yield len(chunk) * self.script.step_s(self)
             scored += len(chunk)
-            sums = {"val": (float(sum(batch**2 for batch in chunk)), float(len(chunk)))}
+            sums = {"val": Sum(float(sum(batch**2 for batch in chunk)), float(len(chunk)))}
             self.send(m.Ask(key, batches, reply.start, sums))
         assert reply.means == {"val": sum(batch**2 for batch in range(batches)) / batches}
         self.evaluated.append(scored)

@@ -205,7 +205,7 @@ def misuse(body, **options):
         (lambda run, *_: run.evaluate(dict, DATA), "belongs between epochs"),
         (lambda run, *_: run.log(loss=torch.ones(2)), "'loss' is a Tensor of shape [2]"),
         (lambda run, *_: run.log(loss="3"), "'loss' is a str"),
-        (lambda run, *_: run.log(0.5), "as in run.log(loss=loss)"),
+        (lambda run, *_: run.log(0.5), "as in log(loss=loss)"),
         (lambda run, *_: run.log({f"m{n}": 1 for n in range(10_001)}), "limit of 10,000"),
     ],
 )
@@ -341,14 +341,21 @@ def test_the_public_names():
     assert dir(paceline) == [
         "Epoch",
         "Interrupted",
+        "Monitor",
         "PacelineError",
         "Run",
         "RunFailed",
+        "Trend",
         "UsageError",
     ]
     assert {name for name in dir(paceline.Run) if name[0] != "_"} == {
         *("checkpoint", "device", "epochs", "evaluate", "history", "is_primary", "log"),
         *("progress", "rank", "step", "stop", "world_size"),
+        *("set_metadata", "tag", "trend", "watch"),
+    }
+    assert {name for name in dir(paceline.Monitor) if name[0] != "_"} == {
+        *("close", "end_epoch", "export_csv", "history", "log", "save_html", "write_log"),
+        *("set_metadata", "tag", "trend", "watch"),
     }
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from paceline._cli import look
 from paceline._launch import devices as devices_
 from paceline._launch import launcher
 from paceline._launch.join import join as join_run
@@ -120,12 +121,27 @@ def join(
     raise typer.Exit(join_run(folder, launch, Terminal("quiet" if quiet else "normal")))
 
 
+app.command()(look.status)
+app.command()(look.report)
+
+
 @app.command()
-def demo() -> None:
+def demo(
+    dashboard: Annotated[
+        str | None, typer.Option(metavar="PORT", help="Serve the live dashboard. 0 takes any port.")
+    ] = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--dir", metavar="RUN_DIR", help="Keep its files. Default: it leaves none."),
+    ] = None,
+) -> None:
     """Train a small transformer on two CPU workers, one slowed on purpose. No download."""
     script = Path(__file__).parent.parent / "_demo.py"
-    with tempfile.TemporaryDirectory(prefix="paceline-demo-") as folder:
-        launch = Launch(str(script), (), (devices_.Device("cpu"),) * 2, dir=folder)
+    flags = {} if dashboard is None else {"dashboard": dashboard}
+    parse_settings(flags)
+    with tempfile.TemporaryDirectory(prefix="paceline-demo-") as scratch:
+        kept = str(folder.expanduser().resolve()) if folder else None
+        launch = Launch(str(script), (), (devices_.Device("cpu"),) * 2, flags, kept or scratch)
         status = launcher.run(launch, Terminal(), resume_command=None)
     raise typer.Exit(status)
 

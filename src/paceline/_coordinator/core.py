@@ -78,6 +78,10 @@ class Coordinator:
         match message:
             case m.Saved():
                 course.saves.answered(member, message)
+            case m.Pulse():
+                run.bulletin.pulse(member, message)
+            case m.Describe():
+                run.bulletin.describe(member, message)
             case _ if member.crashed:
                 pass
             case m.Arrival():
@@ -95,7 +99,7 @@ class Coordinator:
 
     def _open(self, first: m.Hello) -> Membership:
         assert self._folder is not None
-        self._out.emit(records.Opened(self._folder, first.job.settings))
+        self._out.emit(records.Opened(self._folder, first.job.settings, self._muster.term))
         self._heartbeat_s = first.job.settings.heartbeat_interval_s
         self._run = Membership(self._out, first, self._folder, self._muster)
         for event in self._early:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.messages import Ask, Chunk, Evaluated
-from paceline._protocol.progress import Metrics, Sums, add_sums, means
+from paceline._protocol.sums import Metrics, Sums, add_sums, rolled_up
 
 _PATIENCE_S = 2.0  # Then an idle caller does a chunk that another still has out.
 _RESULTS_KEPT = 256
@@ -74,7 +74,7 @@ class Evaluations:
             return
         del self._running[name]
         if evaluation.idle_since:
-            result = means(add_sums(*(sums for _, sums in sorted(evaluation.sums.items()))))
+            result = rolled_up(add_sums(*(sums for _, sums in sorted(evaluation.sums.items()))))
             self._results[name[0]] = result
             if len(self._results) > _RESULTS_KEPT:
                 self._results.popitem(last=False)

@@ -119,6 +119,7 @@ class Gates:
                 metrics=history[closed.epoch],
                 samples=samples,
                 skipped=self._job.recipe.data.size - samples,
+                resources=self._roster.usage.take(),
             )
             self._out.emit(record)
 

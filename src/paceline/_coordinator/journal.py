@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.messages import Commit
-from paceline._protocol.progress import Metrics, Progress
+from paceline._protocol.progress import Progress
 from paceline._protocol.records import Note
+from paceline._protocol.sums import Metrics
 
 Action = Literal["apply", "adopt", "restore"]
 

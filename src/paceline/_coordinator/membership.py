@@ -1,5 +1,6 @@
 """Workers come and go: admission, loss, crashes and leaving on notice."""
 
+from paceline._coordinator.bulletin import Bulletin
 from paceline._coordinator.course import Course
 from paceline._coordinator.evaluations import Evaluations
 from paceline._coordinator.formation import Formation
@@ -26,6 +27,7 @@ class Membership:
         self.roster.ranks = muster.launched
         self.course = Course(out, first.job, self.roster)
         self.evaluations = Evaluations(out, self.roster)
+        self.bulletin = Bulletin(out, self.roster)
         self._formed = False
         self._out = out
         self._folder = folder
@@ -62,7 +64,7 @@ class Membership:
         self._losses.returned(worker.rank, worker.pid)
         self._formation.arrived(hello)
         self._out.send(link, m.Welcome(self._folder))
-        self._out.emit(records.Entered(worker))
+        self._out.emit(records.Entered(worker, hello.hardware))
         if self._formed:
             self._out.alert("joined", f"{worker} joined on {worker.device}", worker.rank)
             self.course.rejoined(member, standing.arrival)
@@ -143,10 +145,14 @@ class Membership:
             # The last coordinator may have died with a checkpoint still to ask for.
             self.course.saves.want("interval")
         elif not self.course.ending:
+            held = (member.progress for member in self.roster if member.progress)
+            newest = max(held, key=lambda progress: progress.round, default=None)
             started = records.Started(
                 workers=tuple(member.worker for member in self.roster),
                 epochs=formation.job.epochs,
                 samples=formation.job.recipe.data.size,
+                epoch=newest.epochs_behind if newest else None,
+                step=newest.step if newest else None,
             )
             self._out.emit(started)
         return True

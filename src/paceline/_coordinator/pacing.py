@@ -26,8 +26,10 @@ class Plan:
     deadline_s: float | None = None
 
 
-def plan(members: Sequence[Member], left: int, window_s: float | None, settings: Settings) -> Plan:
-    """Plan a window, with `left` steps to go in the epoch."""
+def plan(
+    members: Sequence[Member], left: int, window_s: float | None, settings: Settings, *, done: int
+) -> Plan:
+    """Plan a window, with `left` steps to go in the epoch, and `done` behind in the run."""
     if settings.policy == "sync":
         return _one_step_each(members, left)
     step_s, measured = _step_times(members)
@@ -36,7 +38,8 @@ def plan(members: Sequence[Member], left: int, window_s: float | None, settings:
     if measured and window_s:
         anchor_steps = max(1, round(window_s / anchor_s))
     if measured and len(members) == 1:
-        anchor_steps = max(anchor_steps, math.ceil(_ALONE_WINDOW_S / anchor_s))
+        # They grow to that length, so that a run of a few seconds has a curve too.
+        anchor_steps = max(anchor_steps, min(done // 4, math.ceil(_ALONE_WINDOW_S / anchor_s)))
     if measured and not settings.lockstep:
         return _timed(members, step_s, anchor_steps * anchor_s, left)
 

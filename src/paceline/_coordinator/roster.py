@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from paceline._coordinator.speed import Speed
 from paceline._protocol.messages import Arrival, Cohort, Worker
-from paceline._protocol.progress import Metrics, Progress
+from paceline._protocol.progress import Progress
+from paceline._protocol.sums import Metrics
+from paceline._protocol.vitals import Usage
 
 # The primary changes hands only for a clear gain, so that near-equal workers do not swap it.
 _CLEARLY_FASTER = 1.25
@@ -55,6 +57,7 @@ class Roster:
         self.primary_rank = 0
         self.ranks = 0  # Ranks below this have been given out.
         self.failures = 0
+        self.usage = Usage()
 
     def __iter__(self) -> Iterator[Member]:
         """Members by rank. It is safe to remove some on the way."""
@@ -69,6 +72,7 @@ class Roster:
 
     def remove(self, member: Member) -> None:
         del self._by_rank[member.rank], self._by_link[member.link]
+        self.usage.forget(member.rank)
 
     def with_rank(self, rank: int) -> Member | None:
         return self._by_rank.get(rank)

@@ -1,5 +1,6 @@
 """One round of training: deal windows, collect them, reduce, commit."""
 
+import itertools
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,8 @@ from paceline._coordinator.tuner import Tuner
 from paceline._protocol import records, spans
 from paceline._protocol.job import Job
 from paceline._protocol.messages import Close, Group, Reduce, Window, Work
-from paceline._protocol.progress import Progress, add_sums, means, training
+from paceline._protocol.progress import Progress, training
+from paceline._protocol.sums import add_sums, rolled_up
 
 MAX_MOMENTUM = 0.7
 MIN_PATIENCE_S = 2.0
@@ -76,7 +78,9 @@ class Rounds:
         if not members:
             return False
         self._tuner.window_s = progress.window_s
-        plan = pacing.plan(members, self._ledger.steps_left, progress.window_s, settings)
+        plan = pacing.plan(
+            members, self._ledger.steps_left, progress.window_s, settings, done=progress.step
+        )
         leases = self._ledger.lease(plan.lease, interleave=settings.policy == "sync")
         cohort_steps = sum(plan.expected.values())
         self._round = _Round(self._out.now, set(), plan)
@@ -245,12 +249,13 @@ class Rounds:
         round_, self._round = self._round, None
         assert round_ is not None
         self._ledger.commit({member.rank: work.trained for member, work in good.items()})
-        record = self._measure(round_, reports, good)
+        record, first_step = self._measure(round_, reports, good), self._journal.progress.step
         rejected = {m: work.non_finite for m, work in reports.items() if work.non_finite}
         self._journal.commit(self._next_progress(good), members, action, exchange)
         if reports:
             progress = self._journal.progress
-            self._out.emit(replace(record, round=progress.round, step=progress.step))
+            steps = progress.step - first_step
+            self._out.emit(replace(record, round=progress.round, step=progress.step, steps=steps))
             self._reject(rejected, healthy=any(m.current and m not in rejected for m in members))
         for member in round_.set_aside:
             if not member.current and self._roster.with_rank(member.rank) is member:
@@ -272,7 +277,7 @@ class Rounds:
         unfinished = self._ledger.steps_left > 0
         if unfinished and not (left or stop):
             return progress
-        self._journal.history = (*self._journal.history[: progress.epoch], means(progress.sums))
+        self._journal.history = (*self._journal.history[: progress.epoch], rolled_up(progress.sums))
         return replace(progress, stage="closing", stopped=stop, cut=stop and unfinished)
 
     def _measure(
@@ -292,11 +297,8 @@ class Rounds:
             epoch=self._journal.progress.epoch,
             trained=spans.size(self._ledger.trained),
             duration_s=duration_s,
-            shares=tuple(
-                records.Share(m.rank, spans.size(w.trained) if m in good else 0, w.busy_s, w.data_s)
-                for m, w in reports.items()
-            ),
-            metrics=means(add_sums(*(work.sums for work in good.values()))),
+            shares=tuple(_share(m.rank, work, counts=m in good) for m, work in reports.items()),
+            metrics=rolled_up(add_sums(*(work.sums for work in good.values()))),
             sync_s=sync_s,
             drift=drift,
             window_s=self._tuner.window_s,
@@ -340,3 +342,10 @@ class Rounds:
                     f"{text}, and {sum(self._rejections)} of the last {len(self._rejections)} "
                     "rounds had such numbers; check the learning rate and the data"
                 )
+
+
+def _share(rank: int, work: Work, *, counts: bool) -> records.Share:
+    if not counts:
+        return records.Share(rank, 0, work.busy_s, work.data_s)
+    sums = dict(itertools.islice(work.sums.items(), records.METRICS_IN_A_SHARE))
+    return records.Share(rank, spans.size(work.trained), work.busy_s, work.data_s, sums)

@@ -40,7 +40,9 @@ class Keeper:
         self._process: Process | None = None
         self._heard_at = 0.0
 
-    def start(self, muster: Muster, folder: str | None = None) -> None:
+    def start(
+        self, muster: Muster, folder: str | None = None, dashboard: str | None = None
+    ) -> None:
         self._heard_at = time.monotonic() + _STARTUP_S
         self._process = process = self._children.start(
             "paceline._transport.server",
@@ -54,6 +56,7 @@ class Keeper:
             script=self._launch.script,
             muster=muster,
             folder=folder,
+            dashboard=dashboard,
         )
         self.tell(brief)
         threading.Thread(target=self._listen, args=(process,), daemon=True).start()

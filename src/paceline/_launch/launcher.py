@@ -1,5 +1,6 @@
 """`paceline run`: start a coordinator and local workers, and see the run to its end."""
 
+import contextlib
 import math
 import signal
 import time
@@ -8,14 +9,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from paceline._coordinator.events import Exited, Halt, Trouble
-from paceline._folder import checkpoints_in
+from paceline._folder import RunFolder, checkpoints_in
 from paceline._launch.children import Children, describe_exit
 from paceline._launch.keeper import CoordinatorExit, Keeper
 from paceline._launch.mailbox import Mailbox, News, Signal
 from paceline._launch.workers import Launch, WorkerExit, Workers
+from paceline._monitor.recorder import Recorder
 from paceline._monitor.terminal import Terminal
 from paceline._protocol import records as r
-from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, signal_name, signal_status
+from paceline._protocol.errors import (
+    FAILED_STATUS,
+    USAGE_STATUS,
+    UsageError,
+    signal_name,
+    signal_status,
+)
 from paceline._protocol.messages import Worker
 from paceline._protocol.settings import Settings
 from paceline._protocol.ticket import Muster
@@ -32,6 +40,8 @@ def run(launch: Launch, terminal: Terminal, resume_command: Callable[[str], str]
         with mailbox.receiving_signals(), Children() as children:
             launcher = _Launcher(launch, terminal, children, mailbox)
             ended = launcher.supervise()
+        terminal.close()
+        launcher.see_to_the_report(ended)
         if (again := launcher.relaunch(ended)) is None:
             break
         terminal.warn(f"warning: {ended.reason}; starting again from the last checkpoint")
@@ -49,6 +59,7 @@ class _Launcher:
         self, launch: Launch, terminal: Terminal, children: Children, mailbox: Mailbox
     ) -> None:
         self._folder: str | None = None
+        self._dashboard: str | None = None
         self._launch = launch
         self._terminal = terminal
         self._mailbox = mailbox
@@ -77,6 +88,18 @@ class _Launcher:
         if unfinished and self._folder and checkpoints_in(Path(self._folder)):
             return self._folder
         return None
+
+    def see_to_the_report(self, ended: r.Ended) -> None:
+        """If no coordinator lived to record the end and write the report, do that for it."""
+        if not self._started or not self._folder or (self._verdict and not self._abrupt):
+            return
+        with contextlib.suppress(UsageError):  # Another run has the folder by now, or none can.
+            folder = RunFolder.claim(self._folder, self._launch.script, resume=True)
+            recorder = Recorder(folder.path)
+            if self._verdict is None:
+                recorder.add(ended)
+            recorder.close()
+            folder.release()
 
     def relaunch(self, ended: r.Ended) -> Launch | None:
         """If every worker has died, none can be restarted as a joiner."""
@@ -131,8 +154,10 @@ class _Launcher:
     def _on_record(self, record: r.Record) -> None:
         match record:
             case r.Opened():
-                self._folder, self._settings = record.folder, record.settings
+                self._folder, self._settings = record.folder, record.settings or self._settings
                 self._greeting_deadline = math.inf
+            case r.Serving():
+                self._dashboard = record.address
             case r.Started():
                 self._started = True
             case r.Round() | r.Epoch():
@@ -223,7 +248,7 @@ class _Launcher:
             term=self._term,
             ended=self._verdict,
         )
-        self._keeper.start(muster, self._folder)
+        self._keeper.start(muster, self._folder, self._dashboard)
         self._greeting_deadline = time.monotonic() + min(
             self._settings.heartbeat_timeout, _EXIT_GRACE_S
         )

@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import threading
 from typing import IO, TextIO
 
-_MAX_LINE_BYTES = 2**16
+from paceline._monitor.screen import screen
 
-_lock = threading.Lock()
+_MAX_LINE_BYTES = 2**16
 
 
 def copy_lines(source: IO[bytes], target: TextIO, prefix: bytes) -> None:
@@ -26,6 +25,7 @@ def copy_lines(source: IO[bytes], target: TextIO, prefix: bytes) -> None:
 
 def _write(target: TextIO, data: bytes) -> None:
     # If nobody reads our output any more, the worker's must still be drained.
-    with _lock, contextlib.suppress(OSError, ValueError):
+    line_is_open = data.endswith(b"\r")
+    with screen.cleared(leaves_line_open=line_is_open), contextlib.suppress(OSError, ValueError):
         target.buffer.write(data)
         target.buffer.flush()

@@ -1,58 +1,57 @@
 """The record stream as a person reads it."""
 
-import contextlib
-import statistics
 import sys
-from collections import deque
-from dataclasses import dataclass
-from typing import Literal, TextIO
+import time
+from typing import Literal
 
+from paceline._monitor import words
+from paceline._monitor.crew import Crew
+from paceline._monitor.pace import Pace
+from paceline._monitor.screen import screen
 from paceline._protocol import records as r
-from paceline._protocol.progress import Metrics
 
 Verbosity = Literal["quiet", "normal", "verbose"]
 
-
-@dataclass
-class _Tally:
-    where: str = ""
-    samples: int = 0
-    busy_s: float = 0.0
-    present_s: float = 0.0
-    present: bool = True
+_BAR_CELLS = 20
+_REDRAW_S = 0.1
 
 
 class Terminal:
     """Progress goes to standard output. Warnings and errors go to standard error."""
 
-    def __init__(self, verbosity: Verbosity = "normal") -> None:
+    def __init__(self, verbosity: Verbosity = "normal", *, summary: bool = True) -> None:
         self._verbosity = verbosity
+        self._summary = summary
         self._folder = ""
+        self._unit = "sample"
+        self._pace = Pace()
+        self._crew = Crew()
         self._epochs = 0
-        self._recent_s: deque[float] = deque(maxlen=5)
         self._elapsed_s = 0.0
-        self._tallies: dict[int, _Tally] = {}
+        self._round: r.Round | None = None  # The latest, while its epoch is open.
+        self._drawn_at = 0.0
 
     def show(self, record: r.Record) -> None:
+        self._pace.add(record)
+        self._crew.add(record)
         match record:
-            case r.Opened():
-                self._folder = record.folder
-            case r.Entered(worker):
-                tally = self._tallies.setdefault(worker.rank, _Tally())
-                tally.where, tally.present = worker.device, True
-            case r.Departed(worker):
-                self._tallies.setdefault(worker.rank, _Tally()).present = False
+            case r.Opened(folder, settings):
+                self._folder = folder
+                self._summary = settings.summary if settings else self._summary
+            case r.Serving(url):
+                screen.write(sys.stdout, f"paceline: dashboard at {url}")
             case r.Started():
-                self._epochs = record.epochs
-                self.say(
-                    f"paceline: {_count(len(record.workers), 'worker')}, "
-                    f"{_count(record.epochs, 'epoch')} of {_count(record.samples, 'sample')}, "
-                    f"in {self._folder}"
-                )
+                self._started(record)
             case r.Round():
-                self._round(record)
+                self._round = record
+                self._detail(_round_line(record))
+                self._draw_bar()
+            case r.Vitals():
+                self._draw_bar()
             case r.Epoch():
-                self._epoch(record)
+                self._round, self._epochs = None, self._epochs + 1
+                self._elapsed_s += record.duration_s
+                self.say(words.epoch_line(record, self._pace.epochs, self._pace.eta_s))
             case r.Checkpoint():
                 self._detail(f"rank {record.rank} saved {record.path}")
             case r.Note(text, detail=True):
@@ -62,97 +61,77 @@ class Terminal:
             case r.Alert(kind="joined", count=1):
                 self.say(f"paceline: {record.text}")
             case r.Alert():
-                again = f" ({_count(record.count, 'more time')})" if record.count > 1 else ""
+                again = f" ({words.count(record.count, 'more time')})" if record.count > 1 else ""
                 self.warn(f"warning: {record.text}{again}")
-            case r.Ended(status=0):
-                self._summary()
+            case r.Ended(status):
+                self.close()
+                if status == 0 and self._summary:
+                    self._sum_up()
 
     def say(self, text: str) -> None:
         if self._verbosity != "quiet":
-            _write(sys.stdout, text)
+            screen.write(sys.stdout, text)
 
     def warn(self, text: str) -> None:
-        _write(sys.stderr, f"paceline: {text}")
+        screen.write(sys.stderr, f"paceline: {text}")
+
+    def close(self) -> None:
+        self._round = None
+        screen.drop_bar()
 
     def _detail(self, text: str) -> None:
         if self._verbosity == "verbose":
             self.say(f"  {text}")
 
-    def _round(self, record: r.Round) -> None:
-        for tally in self._tallies.values():
-            tally.present_s += record.duration_s * tally.present
-        for share in record.shares:
-            tally = self._tallies.setdefault(share.rank, _Tally())
-            tally.samples += share.samples
-            tally.busy_s += share.busy_s
-        split = " + ".join(str(share.samples) for share in record.shares)
-        line = f"round {record.round}: {split} samples in {format_duration(record.duration_s)}"
-        if record.window_s is not None and record.reason:
-            line += f"; window of {format_duration(record.window_s)} {record.reason}"
-        self._detail(line)
+    def _started(self, record: r.Started) -> None:
+        self._unit = record.unit
+        if record.unit == "sample" and record.epochs and record.samples:
+            self.say(
+                f"paceline: {words.count(len(record.workers), 'worker')}, "
+                f"{words.count(record.epochs, 'epoch')} of "
+                f"{words.count(record.samples, 'sample')}, "
+                f"in {self._folder}"
+            )
 
-    def _epoch(self, record: r.Epoch) -> None:
-        self._recent_s.append(record.duration_s)
-        self._elapsed_s += record.duration_s
-        timing = format_duration(record.duration_s)
-        if epochs_left := self._epochs - record.epoch - 1:
-            timing += f"  ETA {format_duration(epochs_left * statistics.mean(self._recent_s))}"
-        parts = [
-            f"epoch {record.epoch + 1:>{len(str(self._epochs))}}/{self._epochs}",
-            *_format_metrics(record.metrics),
-            f"[{timing}]",
-        ]
-        if record.skipped:
-            parts.append(f"ended early: {_count(record.skipped, 'sample')} skipped")
-        self.say("  ".join(parts))
+    def _draw_bar(self) -> None:
+        round_, pace, now = self._round, self._pace, time.monotonic()
+        if round_ is None or self._verbosity == "quiet" or now < self._drawn_at + _REDRAW_S:
+            return
+        self._drawn_at = now
+        if (width := screen.width()) is None:
+            return
+        parts = [words.epoch_name(round_.epoch, pace.epochs)]
+        if (done := pace.within_epoch) is None:
+            parts.append(words.count(round_.trained, self._unit))
+        else:
+            parts.append(f"[{'#' * int(done * _BAR_CELLS):-<{_BAR_CELLS}}] {done:4.0%}")
+        if (eta_s := pace.eta_s) is not None:
+            parts.append(f"ETA {words.duration(eta_s)}")
+        text = "  ".join([*parts, *words.metrics(round_.metrics)])
+        # A bar that wraps cannot be erased, and a character outside ASCII may fill two columns.
+        screen.show_bar(text[: max(0, width - 1 - sum(not c.isascii() for c in text[:width]))])
 
-    def _summary(self) -> None:
-        total = sum(tally.samples for tally in self._tallies.values())
-        self.say(f"trained on {_count(total, 'sample')} in {format_duration(self._elapsed_s)}")
+    def _sum_up(self) -> None:
+        total, took = self._crew.samples, words.duration(self._elapsed_s)
+        if self._unit == "step":
+            report = f"; the report is {self._folder}/report.html" if self._folder else ""
+            self.say(f"trained for {words.count(self._epochs, 'epoch')} in {took}{report}")
+            return
+        self.say(f"trained on {words.count(total, 'sample')} in {took}")
         if not total:
             return
         self.say(f"  rank  {'device':<8}{'samples':>14}{'share':>8}{'idle':>16}")
-        for rank, tally in sorted(self._tallies.items()):
-            idle_s = max(0.0, tally.present_s - tally.busy_s)
-            idle = f"{format_duration(idle_s)} ({idle_s / (tally.present_s or 1):.0%})"
+        for rank, tally in sorted(self._crew.tallies.items()):
+            idle = f"{words.duration(tally.idle_s)} ({tally.idle_s / (tally.present_s or 1):.0%})"
             self.say(
-                f"  {rank:>4}  {tally.where:<8}{tally.samples:>14,}{tally.samples / total:>8.1%}"
-                f"{idle:>16}{'' if tally.present else '  gone'}"
+                f"  {rank:>4}  {tally.worker.device:<8}{tally.samples:>14,}"
+                f"{tally.samples / total:>8.1%}{idle:>16}{'  gone' if tally.gone else ''}"
             )
 
 
-def format_duration(seconds: float) -> str:
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.0f}ms"
-    if seconds < 59.95:
-        return f"{seconds:.1f}s"
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s"
-
-
-def _format_metrics(metrics: Metrics) -> list[str]:
-    def number(value: float) -> str:
-        return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
-
-    return [f"{_printable(name)}={number(value)}" for name, value in metrics.items()]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _printable(text: str) -> str:
-    """Users' text must not move the cursor or restyle the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def _write(stream: TextIO | None, text: str) -> None:
-    if stream is None:
-        return
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    lines = "\n".join(map(_printable, text.split("\n")))
-    # A closed terminal or a full disk must not end a run.
-    with contextlib.suppress(OSError, ValueError):
-        stream.write(lines.encode(encoding, "backslashreplace").decode(encoding) + "\n")
-        stream.flush()
+def _round_line(record: r.Round) -> str:
+    split = " + ".join(str(share.samples) for share in record.shares)
+    line = f"round {record.round}: {split} samples in {words.duration(record.duration_s)}"
+    if record.window_s is not None and record.reason:
+        line += f"; window of {words.duration(record.window_s)} {record.reason}"
+    return line

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from paceline._protocol.settings import SETTINGS, Settings
+from paceline._protocol.settings import OF_DISPLAY, SETTINGS, Settings
 
 
 class Data(Struct, frozen=True, kw_only=True):
@@ -80,7 +80,8 @@ def job_differences(ours: Job, theirs: Job) -> Iterator[Difference]:
     yield from recipe_differences(ours.recipe, theirs.recipe)
     yield from list_differences("another optimizer", ours.hyperparameters, theirs.hyperparameters)
     yield from _field_differences(ours, theirs, "epochs", "seed", "scheduler_metric")
-    yield from _field_differences(ours.settings, theirs.settings, *SETTINGS)
+    shared = (name for name in SETTINGS if name not in OF_DISPLAY)
+    yield from _field_differences(ours.settings, theirs.settings, *shared)
 
 
 def folder_differences(ours: Job, theirs: Job) -> Iterator[Difference]:

@@ -10,11 +10,14 @@ from typing import Literal
 from msgspec import Struct
 
 from paceline._protocol.job import Job
-from paceline._protocol.progress import Metrics, Place, Progress, Sums
+from paceline._protocol.model import ModelView
+from paceline._protocol.progress import Place, Progress
 from paceline._protocol.settings import Backend
 from paceline._protocol.spans import Spans
+from paceline._protocol.sums import Metrics, Sums
+from paceline._protocol.vitals import Hardware, Resources, Slice
 
-VERSION = 1
+VERSION = 2
 
 SaveReason = Literal["epoch", "interval", "request", "interrupt", "failure", "final"]
 
@@ -138,6 +141,22 @@ class Hello(_Message, frozen=True):
     lookahead: int = 0  # Steps that its loader prefetches.
     notes: tuple[str, ...] = ()  # What it found when it looked for a checkpoint.
     damage: tuple[str, ...] = ()  # Checkpoints that it had to pass over, and why.
+    hardware: Hardware = Hardware()
+
+
+class Pulse(_Message, frozen=True):
+    """Sent on a clock. The slices are the worker's time since its last pulse, in order."""
+
+    slices: tuple[Slice, ...]
+    resources: Resources
+
+
+class Describe(_Message, frozen=True, kw_only=True):
+    """What the script wants shown."""
+
+    metadata: dict[str, str] = {}
+    model: ModelView | None = None
+    dashboard: int | str | None = None  # From a `Monitor`.
 
 
 class Reserve(_Message, frozen=True):
@@ -271,7 +290,19 @@ class Dismiss(_Message, frozen=True):
 
 
 ToCoordinator = (
-    Hello | Arrival | Ask | Done | Broken | Saved | Leave | Crash | Reserve | Heartbeat | Publish
+    Hello
+    | Arrival
+    | Ask
+    | Done
+    | Broken
+    | Saved
+    | Leave
+    | Crash
+    | Pulse
+    | Describe
+    | Reserve
+    | Heartbeat
+    | Publish
 )
 ToWorker = (
     Welcome

@@ -16,11 +16,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from paceline._protocol.spans import Spans
+from paceline._protocol.sums import Sums
 
 Place = int
 Stage = Literal["opening", "training", "closing", "done"]
-Metrics = dict[str, float]
-Sums = dict[str, tuple[float, float]]  # name -> (weighted total, total weight)
 
 
 def opening(epoch: int) -> Place:
@@ -73,16 +72,3 @@ class Progress(Struct, frozen=True, kw_only=True):
 
     def next_epoch(self) -> "Progress":
         return replace(self, epoch=self.epoch + 1, stage="opening", trained=(), sums={})
-
-
-def add_sums(*parts: Sums) -> Sums:
-    sums: Sums = {}
-    for part in parts:
-        for name, (total, weight) in part.items():
-            before = sums.get(name, (0.0, 0.0))
-            sums[name] = (before[0] + total, before[1] + weight)
-    return sums
-
-
-def means(sums: Sums) -> Metrics:
-    return {name: total / weight for name, (total, weight) in sums.items() if weight}

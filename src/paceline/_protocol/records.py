@@ -5,8 +5,12 @@ from typing import Literal
 from msgspec import Struct
 
 from paceline._protocol.messages import SaveReason, Worker
-from paceline._protocol.progress import Metrics
+from paceline._protocol.model import ModelView
 from paceline._protocol.settings import Settings
+from paceline._protocol.sums import Metrics, Sums
+from paceline._protocol.vitals import Hardware, Resources, Slice
+
+METRICS_IN_A_SHARE = 8
 
 Cause = Literal["lost", "silent", "stuck", "left"]
 AlertKind = Literal[
@@ -22,6 +26,7 @@ AlertKind = Literal[
     "diverged",
     "coordinator",
     "log",
+    "dashboard",
     "overflow",
 ]
 
@@ -34,19 +39,25 @@ class Opened(_Record, frozen=True):
     """A coordinator has met its first worker, and owns the run folder."""
 
     folder: str
-    settings: Settings
+    settings: Settings | None = None  # A `Monitor` has none.
+    term: int = 0  # Coordinators that this launch has had before.
 
 
 class Started(_Record, frozen=True, kw_only=True):
     workers: tuple[Worker, ...]
-    epochs: int
-    samples: int  # In one epoch.
+    epochs: int | None = None
+    samples: int | None = None  # In one epoch.
+    # A `Monitor` does not see samples. Wherever its records count them, they count steps.
+    unit: Literal["sample", "step"] = "sample"
+    epoch: int | None = None  # Where it begins. What the log has from there on is void.
+    step: int | None = None
 
 
 class Entered(_Record, frozen=True):
     """A worker became a member: at the start, as a joiner, or by reconnecting."""
 
     worker: Worker
+    hardware: Hardware = Hardware()
 
 
 class Departed(_Record, frozen=True):
@@ -54,19 +65,21 @@ class Departed(_Record, frozen=True):
     cause: Cause
 
 
-class Share(Struct, frozen=True):
+class Share(Struct, frozen=True, omit_defaults=True):
     """One worker's part in a round."""
 
     rank: int
     samples: int  # Committed: 0 if its window was rejected.
     busy_s: float
-    data_s: float
+    data_s: float | None = None
+    sums: Sums = {}  # The first few metrics.
 
 
 class Round(_Record, frozen=True, kw_only=True):
     round: int
     epoch: int
     step: int
+    steps: int = 0  # Those that this round added.
     trained: int  # Samples of the epoch committed so far.
     duration_s: float
     shares: tuple[Share, ...]
@@ -83,6 +96,32 @@ class Epoch(_Record, frozen=True, kw_only=True):
     metrics: Metrics
     samples: int
     skipped: int = 0
+    resources: Resources = Resources()
+
+
+class Vitals(_Record, frozen=True):
+    """A worker's pulse. Its slices end at the time of this record."""
+
+    rank: int
+    slices: tuple[Slice, ...]
+    resources: Resources
+
+
+class Metadata(_Record, frozen=True):
+    """Adds to what earlier ones said."""
+
+    values: dict[str, str]
+
+
+class Model(_Record, frozen=True):
+    view: ModelView
+
+
+class Serving(_Record, frozen=True):
+    """The dashboard is up. `url` may hold its token, so this record is never stored."""
+
+    url: str
+    address: str
 
 
 class Checkpoint(_Record, frozen=True):
@@ -114,4 +153,19 @@ class Ended(_Record, frozen=True):
     commit: int | None = None
 
 
-Record = Opened | Started | Entered | Departed | Round | Epoch | Checkpoint | Note | Alert | Ended
+Record = (
+    Opened
+    | Started
+    | Entered
+    | Departed
+    | Round
+    | Epoch
+    | Vitals
+    | Metadata
+    | Model
+    | Serving
+    | Checkpoint
+    | Note
+    | Alert
+    | Ended
+)

@@ -17,6 +17,7 @@ _YEAR_S = 365 * 86_400
 _Seconds = Annotated[float, Meta(gt=0, le=_YEAR_S)]
 _Ratios = Annotated[tuple[Annotated[float, Meta(ge=1e-6, le=1e9)], ...], Meta(min_length=1)]
 _SECONDS = "a number of seconds, above 0 and up to a year"
+_HOST_AND_PORT = r"^(\[[0-9a-f:.]+\]|[a-z0-9._-]+):[0-9]{1,5}$"
 _RATIOS = "positive numbers, one for each worker, such as 3,1"
 
 
@@ -89,6 +90,11 @@ class Settings(Struct, frozen=True, omit_defaults=True):
         Meta(ge=1, le=_MOST),
         _about("How many of the newest checkpoints to keep", "a count from 1"),
     ] = 3
+    dashboard: Annotated[
+        Annotated[int, Meta(ge=0, le=65535)] | Annotated[str, Meta(pattern=_HOST_AND_PORT)] | None,
+        _about("Serve the live dashboard", "a port, 0 for any free one, or HOST:PORT"),
+    ] = None
+    summary: Annotated[bool, _about("Print a summary at the end", "true or false")] = True
 
     @property
     def lockstep(self) -> bool:
@@ -129,6 +135,9 @@ SETTINGS = {
     )
     for field in msgspec.structs.fields(Settings)
 }
+
+# They change only what is shown, so workers need not agree on them.
+OF_DISPLAY = ("dashboard", "summary")
 
 _WORDS = {"on": "true", "yes": "true", "off": "false", "no": "false"}
 

@@ -47,3 +47,4 @@ class Brief(Struct, frozen=True, kw_only=True):
     script: str
     muster: Muster
     folder: str | None = None  # Known once an earlier coordinator has claimed it.
+    dashboard: str | None = None  # Where an earlier one served it.

@@ -101,6 +101,20 @@ def assemble(
     return seat, job, replica, loader
 
 
+def facts(job: Job, replica: Replica) -> dict[str, str]:
+    """The hyperparameters that `Run` can see for itself, for the dashboard."""
+    recipe, optimizers = job.recipe, replica.optimizers.all
+    found = {"optimizer": ", ".join(recipe.optimizers), "scheduler": ", ".join(recipe.schedulers)}
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    for key in ("lr", "momentum", "betas", "weight_decay"):
+        # With a scheduler, `lr` is already that of the first step.
+        values = (group.get(f"initial_{key}", group.get(key)) for group in groups)
+        found[key] = ", ".join(dict.fromkeys(str(value) for value in values if value))[:200]
+    found["batch_size"] = str(recipe.data.batch_size)
+    found["accumulate"] = str(recipe.accumulate) if recipe.accumulate > 1 else ""
+    return {name: text for name, text in found.items() if text}
+
+
 def _default_seed(loader: DataLoader[Any]) -> int:
     generator = loader.generator or getattr(loader.sampler, "generator", None)
     return (generator.initial_seed() if generator else torch.initial_seed()) % 2**63

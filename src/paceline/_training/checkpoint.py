@@ -27,7 +27,8 @@ from paceline._protocol.errors import UsageError
 from paceline._protocol.job import Recipe
 from paceline._protocol.jsonable import jsonable
 from paceline._protocol.messages import SaveReason
-from paceline._protocol.progress import Metrics, Progress
+from paceline._protocol.progress import Progress
+from paceline._protocol.sums import Metrics
 from paceline._training import trees
 
 FORMAT = 1

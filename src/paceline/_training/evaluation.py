@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import Data
 from paceline._protocol.messages import Ask, Chunk, Evaluated
-from paceline._protocol.progress import Metrics, Place
+from paceline._protocol.progress import Place
+from paceline._protocol.sums import Metrics, Rollup
 from paceline._training import randomness
 from paceline._training.data import describe
 from paceline._training.feed import Feed, batch_spans
@@ -26,7 +27,10 @@ _PERSISTENT_LOADERS_KEPT = 4
 
 
 class Evaluator:
-    def __init__(self, replica: Replica, session: Session, rank: int) -> None:
+    def __init__(
+        self, replica: Replica, session: Session, rank: int, rollups: Mapping[str, Rollup]
+    ) -> None:
+        self._rollups = rollups
         self.running = False
         self._replica = replica
         self._session = session
@@ -59,7 +63,7 @@ class Evaluator:
             self._feeds.popitem()[1].close()
 
     def _work_through(self, score: Score, feed: Feed, data: Data, key: str) -> Metrics:
-        meter = Meter()
+        meter = Meter(self._rollups)
         reply = self._session.ask(Ask(key, data.batches))
         while isinstance(reply, Chunk):
             lease = [(reply.start * data.batch_size, min(reply.end * data.batch_size, data.size))]

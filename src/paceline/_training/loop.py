@@ -25,16 +25,18 @@ _STEPS_A_SCALER_MAY_SKIP = 16  # It halves its scale on each, from 2**16.
 @dataclass
 class _OpenWindow:
     lease: spans.Spans
-    optimizer_steps: int  # The count when it opened.
+    optimizer_steps: int  # The count when it opened,
+    fetched_s: float  # and the time spent on fetching batches until then.
     samples: int = 0  # Handed to the script, and so counted as trained when it comes back.
-    data_s: float = 0.0
 
 
 class Loop:
     """Runs each epoch's batches in turn. Between two steps it may hand in a window."""
 
-    def __init__(self, job: Job, replica: Replica, session: Session, feed: Feed, rank: int) -> None:
-        self.meter = Meter()
+    def __init__(
+        self, job: Job, replica: Replica, session: Session, feed: Feed, rank: int, meter: Meter
+    ) -> None:
+        self.meter = meter
         self.running = False  # The script is inside the batch loop.
         self.latest_epoch: int | None = None  # The last whose first batch was asked for.
         self.should_step = True
@@ -61,14 +63,16 @@ class Loop:
 
     def batches(self, epoch: int) -> Iterator[Any]:
         replica, session, feed, clock = self._replica, self._session, self._feed, self._clock
-        recipe, data = self._job.recipe, self._job.recipe.data
+        recipe, data, diary = self._job.recipe, self._job.recipe.data, session.diary
         replica.drop_repeated_edits(before=training(epoch))
         release = session.meet(training(epoch))
         self.latest_epoch, first = epoch, True
         while isinstance(release, Window):
             if first:
                 self._begin(epoch)
-            window = self._window = _OpenWindow(release.lease, self._optimizer_steps)
+            window = self._window = _OpenWindow(
+                release.lease, self._optimizer_steps, diary.fetched_s
+            )
             progress = replica.progress
             last_step = spans.pieces(spans.gaps(progress.trained, data.size), recipe.grain) - 1
             feed.plan(release.lease)
@@ -78,9 +82,10 @@ class Loop:
                 self._steps_ahead = min(int(done * release.pace), last_step)
                 replica.schedule.estimate(progress.step + self._steps_ahead)
                 while at < end:
-                    asked_at = time.perf_counter()
+                    asked_at = diary.fetching_since = time.perf_counter()
                     batch = feed.next()
-                    window.data_s += time.perf_counter() - asked_at
+                    diary.fetching_since = None
+                    diary.fetched_s += time.perf_counter() - asked_at
                     self.batch_samples = min(data.batch_size, end - at)
                     at += self.batch_samples
                     self.should_step = at == end
@@ -135,7 +140,7 @@ class Loop:
             Work,
             trained=trained,
             busy_s=busy_s,
-            data_s=window.data_s,
+            data_s=self._session.diary.fetched_s - window.fetched_s,
             step_s=step_s,
             warm=warm,
             sums=self.meter.take(),

@@ -1,51 +1,83 @@
 """Adds up metrics without waiting for a GPU."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline._protocol.errors import UsageError
-from paceline._protocol.progress import Sums
+from paceline._protocol.sums import Rollup, Sum, Sums, combine
 
 MAX_NAMES = 10_000
 MAX_NAME_LENGTH = 200
 
 
+@dataclass(slots=True)
+class _Entry:
+    rollup: Rollup
+    weight: float = 0.0
+    on_host: float | None = None
+    on_device: Tensor | None = None  # It is read only in `take`.
+
+    def add(self, value: float) -> None:
+        self.on_host = value if self.on_host is None else combine(self.rollup, self.on_host, value)
+
+    def add_on_device(self, value: Tensor, factor: float) -> None:
+        value, held = value.detach().reshape(()), self.on_device
+        if held is None or self.rollup == "last":
+            widest = torch.float32 if value.device.type == "mps" else torch.float64
+            self.on_device = value.to(widest) * factor
+        elif self.rollup in ("mean", "sum"):
+            # Not in place: the first may have come from inside `inference_mode`.
+            self.on_device = torch.add(held, value.to(held.device), alpha=factor)
+        else:
+            pick = torch.maximum if self.rollup == "max" else torch.minimum
+            self.on_device = pick(held, value.to(held))
+
+
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, rollups: Mapping[str, Rollup]) -> None:
+        """`rollups` may gain names later. Those that it lacks are means."""
+        self._rollups = rollups
         self._names: set[str] = set()
-        self._sums: dict[str, list[float]] = {}
-        self._on_device: dict[str, Tensor] = {}  # Totals that are read only in `take`.
+        self._entries: dict[str, _Entry] = {}
 
     def add(self, values: Mapping[str, Any], weight: float) -> None:
         for name, value in values.items():
-            if name not in self._names:
-                self._admit(name)
-            number = 0.0
+            entry = self._entries.get(name) or self._open(name)
+            factor = weight if entry.rollup == "mean" else 1
             if isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1:
-                self._add_on_device(name, value, weight)
+                entry.add_on_device(value, factor)
             else:
-                number = _as_float(name, value)
-            entry = self._sums.setdefault(name, [0.0, 0.0])
-            entry[0] += number * weight
-            entry[1] += weight
+                entry.add(_as_float(name, value) * factor)
+                if entry.rollup == "last":
+                    entry.on_device = None
+            entry.weight += weight
 
     def take(self) -> Sums:
         """Everything since the last call."""
-        if self._on_device:
-            totals = torch.stack(list(self._on_device.values())).tolist()
-            for name, total in zip(self._on_device, totals, strict=True):
-                self._sums[name][0] += total
-        sums = {name: (total, weight) for name, (total, weight) in self._sums.items()}
-        self._sums, self._on_device = {}, {}
-        return sums
+        entries, self._entries = self._entries, {}
+        by_device: dict[torch.device, list[tuple[_Entry, Tensor]]] = {}
+        for entry in entries.values():
+            if (held := entry.on_device) is not None:
+                by_device.setdefault(held.device, []).append((entry, held))
+        for pairs in by_device.values():
+            values = torch.stack([held for _, held in pairs]).tolist()
+            for (entry, _), value in zip(pairs, values, strict=True):
+                entry.add(value)
+        return {
+            name: Sum(entry.on_host, entry.weight, entry.rollup)
+            for name, entry in entries.items()
+            if entry.on_host is not None
+        }
 
-    def _add_on_device(self, name: str, value: Tensor, weight: float) -> None:
-        if name not in self._on_device:
-            self._on_device[name] = torch.zeros((), dtype=torch.float64, device=value.device)
-        self._on_device[name].add_(value.detach().reshape(()), alpha=weight)
+    def _open(self, name: str) -> _Entry:
+        if name not in self._names:
+            self._admit(name)
+        entry = self._entries[name] = _Entry(self._rollups.get(name, "mean"))
+        return entry
 
     def _admit(self, name: object) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
@@ -63,7 +95,7 @@ def _as_float(name: str, value: Any) -> float:
         if isinstance(value, str | bytes):
             raise TypeError
         return float(value.item() if isinstance(value, Tensor) else value)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         shape = f" of shape {list(value.shape)}" if hasattr(value, "shape") else ""
         raise UsageError(
             f"metric {name!r} is a {type(value).__name__}{shape}, but must be one number"

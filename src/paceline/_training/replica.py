@@ -9,7 +9,8 @@ from torch import nn
 
 from paceline._protocol.errors import RunFailed
 from paceline._protocol.messages import Commit
-from paceline._protocol.progress import Metrics, Place, Progress
+from paceline._protocol.progress import Place, Progress
+from paceline._protocol.sums import Metrics
 from paceline._training import trees
 from paceline._training.optimizers import Optimizers
 from paceline._training.schedule import Schedule

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -12,19 +13,23 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from paceline._monitor.sensors import Sensors
 from paceline._protocol import messages as m
 from paceline._protocol import spans
 from paceline._protocol.errors import Interrupted, UsageError
-from paceline._protocol.progress import DONE, OVER, START, Metrics, Place, closing, means, opening
+from paceline._protocol.progress import DONE, OVER, START, Place, closing, opening
+from paceline._protocol.sums import Metrics, Rollup, rolled_up
 from paceline._training import randomness, signals
-from paceline._training.assembly import assemble
+from paceline._training.assembly import assemble, facts
 from paceline._training.data import as_loader
 from paceline._training.evaluation import Evaluator
 from paceline._training.feed import Feed
+from paceline._training.launched import launched
 from paceline._training.loop import Loop
 from paceline._training.meter import Meter
 from paceline._training.resume import Findings, resume
 from paceline._training.session import Release, Session
+from paceline._training.watching import Watching, merged
 
 
 class Epoch:
@@ -63,7 +68,7 @@ class Epoch:
         return self._loop.batches(self._index)
 
 
-class Run:
+class Run(Watching):
     """Trains `model` together with whatever workers the launcher started, or alone.
 
     Args:
@@ -77,6 +82,7 @@ class Run:
         accumulate: Batches for each optimizer step; see `Epoch.should_step`.
         seed: Fixes the order of the data. By default it follows torch's seed.
         state: Dicts, and objects with a `state_dict`, that travel with checkpoints and to joiners.
+        rollup: For each metric that is not a mean: "sum", "max", "min" or "last".
         dir: The run folder. By default it is `runs/<script>-<time>`.
         resume: Go on from the folder's newest checkpoint.
         **settings: Any setting that `paceline run --help` lists. A flag wins over a keyword.
@@ -98,10 +104,12 @@ class Run:
         accumulate: int = 1,
         seed: int | None = None,
         state: Mapping[str, Any] | None = None,
+        rollup: Mapping[str, Rollup] | None = None,
         dir: str | os.PathLike[str] | None = None,
         resume: bool | None = None,
         **settings: Any,
     ) -> None:
+        super().__init__(rollup)
         self._seat, self._job, self._replica, self._loader = assemble(
             model,
             optimizer,
@@ -123,8 +131,9 @@ class Run:
         self._epoch: Epoch | None = None
         self._epochs_asked = self._left_epochs = False
         self._place: Place = START  # Where the script is, while it is outside the batch loop.
-        self._logged = Meter()  # Outside the batch loop.
+        self._logged = Meter({})  # Outside the batch loop.
         self._measured: Metrics = {}  # After the latest epoch, and not yet known to the cohort.
+        self._told = [m.Describe(metadata=facts(self._job, self._replica))]  # Not yet sent.
 
     @property
     def rank(self) -> int:
@@ -186,6 +195,8 @@ class Run:
             self._cleanup.__exit__(kind, error, traceback)
             return
         with self._cleanup:
+            self._observer.close()
+            self._session.pulses.beat()
             self._session.stop |= self._place != DONE
             self._meet(OVER)
 
@@ -200,20 +211,17 @@ class Run:
     def log(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
         """Record numbers or one-element tensors, to be averaged over the epoch's samples."""
         self._require_open("log")
-        if mapping is not None:
-            if not isinstance(mapping, Mapping):
-                raise UsageError("run.log takes names and values, as in run.log(loss=loss)")
-            values = {**mapping, **values}
+        logged = merged(mapping, values)
         if self._loop.running:
-            self._loop.meter.add(values, self._loop.batch_samples)
+            self._loop.meter.add(logged, self._loop.batch_samples)
             return
         self._catch_up_with_script()
         self._session.inbox.touch()
         if self._follows_an_epoch():
-            self._logged.add(values, 1)
-            self._measured |= means(self._logged.take())
+            self._logged.add(logged, 1)
+            self._measured |= rolled_up(self._logged.take())
         else:
-            self._loop.meter.add(values, 1)
+            self._loop.meter.add(logged, 1)
 
     def evaluate(
         self, fn: Callable[[Any, Any], Mapping[str, Any]], loader: Any
@@ -253,6 +261,16 @@ class Run:
         self._require_open("stop")
         self._session.stop = True
 
+    def _describe(self, told: m.Describe) -> None:
+        if self._phase == "open":
+            self._session.describe(told)
+        elif self._phase == "new":
+            self._told.append(told)
+
+    def _log_tag(self, values: Mapping[str, Any]) -> None:
+        if self._phase == "open" and self._loop.running:
+            self._loop.meter.add(values, self._loop.batch_samples)
+
     def _open(self, cleanup: contextlib.ExitStack) -> None:
         seat, job, replica = self._seat, self._job, self._replica
         worker = seat.take()
@@ -264,16 +282,23 @@ class Run:
             arrival=m.Arrival(awaits=START),
         )
         lookahead = -(-feed.prefetch // job.recipe.accumulate)
-        hello = m.Hello(worker, job, standing, lookahead, found.notes, found.damage)
+        sensors = Sensors(lambda: seat.device.index if seat.device.type == "cuda" else None)
+        hardware = sensors.hardware()
+        hello = m.Hello(worker, job, standing, lookahead, found.notes, found.damage, hardware)
         self._session = session = Session(
-            replica, job, seat.rank, seat.connector(hello), alone=seat.alone
+            replica, job, seat.rank, seat.connector(hello), sensors=sensors, alone=seat.alone
         )
-        self._loop = Loop(job, replica, session, feed, seat.rank)
-        self._evaluator = Evaluator(replica, session, seat.rank)
+        rollups = ChainMap(self._rollups, launched.rollups)
+        self._loop = Loop(job, replica, session, feed, seat.rank, Meter(rollups))
+        self._evaluator = Evaluator(replica, session, seat.rank, rollups)
         self._phase = "open"
         cleanup.enter_context(signals.notices(self._on_signal))
         cleanup.push(self._close)
         session.open()
+        if not seat.alone:
+            launched.run = self
+        for told in (*self._told, *launched.told):
+            session.describe(told)
         # The first worker keeps its streams, so that alone it draws what a plain loop would.
         if seat.rank or seat.joiner:
             progress = replica.progress
@@ -282,6 +307,7 @@ class Run:
     def _close(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """The one way out, however the run ends."""
         session = self._session
+        self._observer.close()
         self._phase = "closed"
         at_once = isinstance(error, KeyboardInterrupt | Interrupted) and not session.dismissal
         try:

@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from paceline._protocol.errors import UsageError
-from paceline._protocol.progress import Metrics
+from paceline._protocol.sums import Metrics
 from paceline._training import trees
 from paceline._training.optimizers import Optimizers, Options
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from paceline._exchange.groups import nccl_identity
-from paceline._folder import checkpoints_in, newest_run
+from paceline._folder import checkpoints_in, newest_run, script_name
 from paceline._monitor.terminal import Terminal
 from paceline._protocol.errors import UsageError
 from paceline._protocol.messages import Hello, Worker
@@ -30,14 +30,16 @@ def _ticket() -> Ticket | None:
     return msgspec.json.decode(text, type=Ticket) if text else None
 
 
+def is_launched() -> bool:
+    return _ticket() is not None
+
+
 class Seat:
     _taken = False
 
     def __init__(self, model: nn.Module) -> None:
         self._ticket = ticket = _ticket()
-        self._script = Path(sys.argv[0]).name.lstrip("-") if sys.argv else ""
-        if self._script in ("", "c"):
-            self._script = "python"
+        self._script = script_name()
         self._terminal = Terminal()
         self.rank = ticket.rank if ticket else 0
         self.flags = ticket.door.flags if ticket else {}
@@ -84,6 +86,7 @@ class Seat:
 
     def sign_off(self, folder: Path | None) -> None:
         """Say how to go on after a run that did not complete. A launcher does that itself."""
+        self._terminal.close()
         if self.alone and folder and checkpoints_in(folder):
             command = shlex.join([Path(sys.executable).name, *sys.orig_argv[1:]])
             settings = f"PACELINE_DIR={shlex.quote(str(folder))} PACELINE_RESUME=1"

@@ -8,10 +8,14 @@ from types import FrameType
 
 from paceline._exchange.distributed import DistributedExchange
 from paceline._exchange.interface import Abandoned, Exchange, ExchangeError
+from paceline._monitor.pulse import Diary, Pulses
+from paceline._monitor.sensors import Sensors
 from paceline._protocol import messages as m
 from paceline._protocol.errors import FAILED_STATUS, RunFailed, UsageError, error_for
 from paceline._protocol.job import Job
-from paceline._protocol.progress import Metrics, Place
+from paceline._protocol.progress import Place
+from paceline._protocol.sums import Metrics
+from paceline._protocol.vitals import Activity
 from paceline._training import transfer
 from paceline._training.inbox import Inbox, Item, Orphaned
 from paceline._training.replica import Replica
@@ -20,6 +24,8 @@ from paceline._training.unwinding import may_be_raising
 from paceline._transport.link import Link, Listener
 
 Release = m.Window | m.Proceed | m.Finish | m.Chunk | m.Evaluated
+
+_RELEASED_TO: dict[type, Activity] = {m.Window: "training", m.Chunk: "evaluating"}
 
 
 class Session:
@@ -32,6 +38,7 @@ class Session:
         rank: int,
         connect: Callable[[Listener], Link],
         *,
+        sensors: Sensors,
         alone: bool,
     ) -> None:
         self.inbox = Inbox(job.settings.stall_timeout, evictable=not alone)
@@ -45,6 +52,8 @@ class Session:
         self._rank = rank
         self._timeout_s = job.settings.stall_timeout
         self._link = connect(self)
+        self.diary = Diary("peers")
+        self.pulses = Pulses(self.diary, sensors, self._link.send)
         self._saver = Saver(replica, job, self._link.send)
         self._exchange: Exchange = DistributedExchange(
             replica.weights.device,
@@ -66,10 +75,15 @@ class Session:
     def open(self) -> None:
         self._link.open()
         self._obey()
+        self.pulses.start()
+
+    def describe(self, told: m.Describe) -> None:
+        self._link.send(told)
 
     def meet(self, awaits: Place, metrics: Metrics | None = None) -> Release:
         """Come from outside the batch loop, and wait until the cohort reaches `awaits`."""
         self._raise_any_error()
+        self.diary.turn_to("exchange")
         replica = self._replica
         replica.schedule.check_untouched()
         self._has_edits = replica.edited()
@@ -83,6 +97,7 @@ class Session:
     def report(self, awaits: Place, work: Callable[..., m.Work]) -> Release:
         """Hand in a window. `work` lacks the fields that come from the weights."""
         self._raise_any_error()
+        self.diary.turn_to("exchange")
         self._replica.schedule.check_untouched()
         changed, non_finite = self._replica.weights.inspect()
         self._has_window = True
@@ -127,6 +142,7 @@ class Session:
             self.dismissal = item
 
     def close(self, *, patient: bool) -> None:
+        self.pulses.stop()
         if patient:
             self._saver.wait(self._timeout_s)
         self._link.close()
@@ -182,12 +198,20 @@ class Session:
 
     def _obey(self) -> Release:
         try:
-            while (release := self._handle(self.inbox.take())) is None:
+            while (release := self._handle(self._next())) is None:
                 pass
         except BaseException as error:
             self.error = error
             raise
+        self.diary.turn_to(_RELEASED_TO.get(type(release), "script"))
         return release
+
+    def _next(self) -> Item:
+        if self.cohort.size > 1:
+            self.diary.turn_to("peers")
+        item = self.inbox.take()
+        self.diary.turn_to("exchange")
+        return item
 
     def _handle(self, item: Item) -> Release | None:
         match item:

@@ -20,7 +20,7 @@ from paceline._coordinator import events as e
 from paceline._coordinator.core import Coordinator
 from paceline._protocol.errors import FAILED_STATUS, PeerError, signal_status
 from paceline._protocol.messages import ToCoordinator, ToWorker
-from paceline._protocol.records import Record, Round
+from paceline._protocol.records import Record, Round, Vitals
 from paceline._protocol.ticket import Brief
 from paceline._transport import frames, pipe
 from paceline._transport.station import Station
@@ -111,6 +111,7 @@ class Server:
             self._publish,
             door=brief.door,
             folder=brief.folder,
+            dashboard=brief.dashboard,
         )
         threading.Thread(target=self._write_records, args=(output,), daemon=True).start()
 
@@ -161,10 +162,10 @@ class Server:
 
     def _publish(self, record: Record | None) -> None:
         # A launcher that is suspended must not hold up the run. The log misses nothing.
-        # It can do without rounds and signs of life, but acts on the rest.
+        # It can do without rounds, vitals and signs of life, but acts on the rest.
         backlog = self._unread.qsize()
         if (record is None and backlog) or (
-            isinstance(record, Round) and backlog > _MAX_UNREAD_RECORDS
+            isinstance(record, Round | Vitals) and backlog > _MAX_UNREAD_RECORDS
         ):
             return
         self._unread.put(record)

@@ -1,15 +1,18 @@
-"""The coordinator with a clock, a run folder and a log: what both of its shells have in common."""
+"""The coordinator with a clock, a run folder and a recorder: what its two shells share."""
 
+import contextlib
+import secrets
 import time
 from collections.abc import Callable
 
 from paceline._coordinator import events as e
 from paceline._coordinator.core import Coordinator
 from paceline._folder import RunFolder
-from paceline._monitor.log import RecordLog
+from paceline._monitor.recorder import Recorder
+from paceline._monitor.terminal import Terminal
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, UsageError
-from paceline._protocol.messages import Hello
-from paceline._protocol.records import Record, Started
+from paceline._protocol.messages import Describe, Hello
+from paceline._protocol.records import Opened, Record, Started
 from paceline._protocol.ticket import Door
 
 
@@ -22,18 +25,20 @@ class Station:
         *,
         door: Door | None = None,
         folder: str | None = None,
+        dashboard: str | None = None,
     ) -> None:
-        """`folder` is given if an earlier coordinator of this launch has claimed it."""
+        """`folder` and `dashboard` are given if an earlier coordinator of this launch had them."""
         self._closed = False
         self._coordinator = coordinator
         self._script = script
         self._publish = publish
         self._door = door
         self._folder: RunFolder | None = None
-        self._log: RecordLog | None = None
-        self._log_works = True
+        self._recorder: Recorder | None = None
+        self._dashboard_was_asked_for = False
         if folder:
             self._decide(self._claim(folder, resume=True, again=True))
+            self._serve(dashboard)
 
     @property
     def ended(self) -> bool:
@@ -46,14 +51,18 @@ class Station:
                 # The script may name the folder, so it is known only when a worker is here.
                 job, ours = hello.job, hello.standing.folder
                 self._decide(self._claim(ours or job.dir, resume=job.resume, again=bool(ours)))
+            case e.Received(message=Describe(dashboard=address)):
+                self._serve(address)
         return self._decide(event)
 
     def close(self) -> None:
-        if self._log:
-            self._log.close()
+        if self._recorder:
+            self._recorder.close()
+            for alert in self._recorder.troubles():
+                Terminal().show(alert)  # Whoever read the records has stopped by now.
         if self._folder:
             self._folder.release()
-        self._folder = self._log = None
+        self._folder = self._recorder = None
         self._closed = True
 
     def _claim(self, path: str | None, *, resume: bool, again: bool) -> e.Housed | e.Halt:
@@ -65,30 +74,36 @@ class Station:
             return e.Halt(FAILED_STATUS if again else USAGE_STATUS, str(error))
         except OSError as error:
             return e.Halt(USAGE_STATUS, f"cannot write in {path or 'runs'}: {error.strerror}")
-        self._log = RecordLog(self._folder.path)
+        self._recorder = Recorder(self._folder.path)
         return e.Housed(str(self._folder.path))
+
+    def _serve(self, address: int | str | None) -> None:
+        if address is None or self._recorder is None or self._dashboard_was_asked_for:
+            return
+        self._dashboard_was_asked_for = True
+        secret = self._door.secret if self._door else secrets.token_bytes(32)
+        if serving := self._recorder.serve(address, secret):
+            self._publish(serving)
 
     def _decide(self, event: e.Event) -> list[e.Send | e.Hangup]:
         for_links = []
-        trouble = None
         for effect in self._coordinator.handle(event, time.monotonic()):
             if isinstance(effect, e.Send | e.Hangup):
                 for_links.append(effect)
-                continue
-            trouble = self._store(effect) or trouble
-            self._publish(effect)
-        return for_links + (self._decide(trouble) if trouble else [])
+            else:
+                self._record(effect)
+        for alert in self._recorder.troubles() if self._recorder and not self.ended else ():
+            for_links += self._decide(e.Trouble(alert.kind, alert.text))
+        return for_links
 
-    def _store(self, record: Record) -> e.Trouble | None:
-        if self._folder is None or self._log is None:
-            return None
-        worked, self._log_works = self._log_works, True
-        try:
-            self._log.write(record)
-            if isinstance(record, Started):
-                self._folder.mark(self._script)
-        except OSError as error:
-            self._log_works = False
-            if worked:
-                return e.Trouble("log", f"cannot write {self._log.path}: {error.strerror}")
-        return None
+    def _record(self, record: Record) -> None:
+        if self._recorder:
+            self._recorder.add(record)
+        self._publish(record)
+        match record:
+            case Opened(settings=settings) if settings:
+                self._serve(settings.dashboard)
+            case Started() if self._folder:
+                # If this cannot be written then neither can the log, which says so.
+                with contextlib.suppress(OSError):
+                    self._folder.mark(self._script)

@@ -1,0 +1,119 @@
+"""`paceline report` and `paceline status`, which only read a run."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paceline._folder import is_live
+from paceline._monitor import exports, words
+from paceline._monitor.boards import write_events
+from paceline._monitor.log import NEWER, LogReader
+from paceline._monitor.screen import screen
+from paceline._monitor.status import Status, status_of
+from paceline._monitor.story import Story
+from paceline._monitor.terminal import Terminal
+from paceline._monitor.trace import trace
+from paceline._protocol.errors import UsageError
+from paceline._protocol.jsonable import jsonable
+
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder, live or not.")]
+
+
+def _file(flag: str, purpose: str, metavar: str = "FILE") -> object:
+    return typer.Option(flag, metavar=metavar, help=purpose)
+
+
+def report(
+    folder: RunDir,
+    html: Annotated[Path | None, _file("--html", "The report, somewhere else.")] = None,
+    csv: Annotated[Path | None, _file("--csv", "A row for each epoch.")] = None,
+    log: Annotated[Path | None, _file("--log", "The epochs and alerts as plain text.")] = None,
+    trace_: Annotated[Path | None, _file("--trace", "The timeline, for Perfetto.")] = None,
+    tensorboard: Annotated[
+        Path | None, _file("--tensorboard", "The metrics as TensorBoard events.", "DIR")
+    ] = None,
+) -> None:
+    """Rebuild a run's report.html from its log, or write the exports that flags name."""
+    reader, story = _read(folder)
+    if not any((html, csv, log, trace_, tensorboard)):
+        html = folder / exports.REPORT
+    files: list[tuple[Path | None, Callable[[], Iterable[str]]]] = [
+        (html, lambda: exports.report(story, live=is_live(folder))),
+        (csv, lambda: exports.table(story)),
+        (log, lambda: exports.text_log(story)),
+        (trace_, lambda: trace(reader.records(), story)),
+    ]
+    for path, _ in files:
+        if path and path.resolve().parent == folder.resolve() and path.suffix == ".jsonl":
+            raise UsageError(f"{path} could be the run's own log; choose another name")
+    for path, render in files:
+        if path:
+            exports.save(path, render())
+            Terminal().warn(f"wrote {path}")
+    if tensorboard:
+        write_events(tensorboard, reader.records(), story)
+        Terminal().warn(f"wrote events in {tensorboard}")
+
+
+def status(
+    folder: RunDir,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say where a run stands: its phase, its workers and its progress."""
+    live = is_live(folder)  # Asked first: a run that ends meanwhile has then logged its end.
+    found = status_of(_read(folder)[1], live=live)
+    screen.write(sys.stdout, json.dumps(jsonable(found)) if as_json else "\n".join(_lines(found)))
+
+
+def _read(folder: Path) -> tuple[LogReader, Story]:
+    try:
+        reader = LogReader(folder)
+        if not reader:
+            raise UsageError(
+                f"{folder} is not a run's folder: it has no {NEWER}; give the one that the run "
+                "printed, such as runs/train-20260101-120000"
+            )
+        story = reader.story()
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
+    for text in reader.complaints:
+        Terminal().warn(f"warning: {text}")
+    story.folder = str(folder.resolve())  # It may have been moved or renamed.
+    return reader, story
+
+
+def _lines(found: Status) -> list[str]:
+    why = {"vanished": "its processes are gone", "completed": None}.get(found.phase, found.reason)
+    done = [f"{found.epoch:,}{f' of {found.epochs:,}' if found.epochs else ''} epochs done"]
+    done.append(f"step {found.step:,}")
+    if found.progress is not None:
+        done.append(f"{found.progress:.0%}")
+    done.append(f"{words.duration(found.elapsed_s)} so far")
+    if found.eta_s is not None:
+        done.append(f"ETA {words.duration(found.eta_s)}")
+    lines = [
+        f"{found.name}: {found.phase}{f' ({why})' if why else ''}",
+        ", ".join(done),
+        "  ".join(words.metrics(found.metrics)),
+        found.bottleneck,
+    ]
+    rows = [("rank", "host", "device", "state", f"{found.unit}s/s", "share", "idle")]
+    rows += [
+        (
+            str(member.rank),
+            words.printable(member.host),
+            member.device,
+            member.state,
+            "" if member.speed is None else f"{member.speed:,.1f}",
+            "" if member.share is None else f"{member.share:.1%}",
+            "" if member.idle_share is None else f"{member.idle_share:.0%}",
+        )
+        for member in found.members
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return [words.printable(line) for line in lines if line]

@@ -1,0 +1,93 @@
+"""How far a run is, and the one formula for how long it has to go."""
+
+import statistics
+
+from msgspec import Struct
+
+from paceline._protocol import records as r
+
+_RECENT_EPOCHS = 5
+_RECENT_S = 600.0
+_STRETCHES = 100
+
+
+class Pace(Struct):
+    """The time left is the samples left at the recent rate, plus the recent time between epochs
+    for each epoch left. Recent is the last five epochs, and for the rate at most ten minutes."""
+
+    epochs: int | None = None
+    size: int | None = None  # Of an epoch.
+    epoch: int = 0  # The first that is not over.
+    trained: int = 0  # Of that epoch.
+    stretches: list[tuple[int, float]] = []  # Recent training: samples and seconds.
+    extras_s: list[float] = []  # What each recent epoch took beyond its rounds.
+    rounds: dict[int, tuple[int, float]] = {}  # By open epoch: the samples and seconds seen.
+
+    def add(self, record: r.Record) -> None:
+        match record:
+            case r.Started():
+                self.epochs, self.size = record.epochs, record.samples
+                self.epoch, self.trained = record.epoch or 0, 0
+                self.stretches, self.extras_s, self.rounds = [], [], {}
+            case r.Round():
+                self._round(record)
+            case r.Epoch():
+                self._epoch(record)
+
+    @property
+    def within_epoch(self) -> float | None:
+        if not self.trained:
+            return 0.0
+        return min(1.0, self.trained / self.size) if self.size else None
+
+    @property
+    def progress(self) -> float | None:
+        if not self.epochs:
+            return None
+        return min(1.0, (self.epoch + (self.within_epoch or 0.0)) / self.epochs)
+
+    @property
+    def rate(self) -> float | None:
+        """Samples a second, while training."""
+        seconds = sum(s for _, s in self.stretches)
+        return sum(samples for samples, _ in self.stretches) / seconds if seconds else None
+
+    @property
+    def eta_s(self) -> float | None:
+        rate, progress = self.rate, self.progress
+        epoch_s = self.size / rate if self.size and rate else None
+        if self.epochs is None or progress is None or (epoch_s is None and not self.extras_s):
+            return None
+        extra_s = statistics.fmean(self.extras_s or [0.0])
+        training_s = (1 - progress) * self.epochs * (epoch_s or 0.0)
+        return max(0.0, training_s + max(0, self.epochs - self.epoch) * extra_s)
+
+    def _round(self, record: r.Round) -> None:
+        self.epoch, self.trained = record.epoch, record.trained
+        samples, seconds = sum(share.samples for share in record.shares), record.duration_s
+        seen, seen_s = self.rounds.get(record.epoch, (0, 0.0))
+        self.rounds[record.epoch] = seen + samples, seen_s + seconds
+        stretches = self.stretches
+        if stretches and self._span(stretches[-1:]) < 1 / _STRETCHES:
+            before, before_s = stretches.pop()
+            samples, seconds = before + samples, before_s + seconds
+        stretches.append((samples, seconds))
+        while self._span(stretches[1:]) >= 1:
+            del stretches[0]
+
+    def _span(self, stretches: list[tuple[int, float]]) -> float:
+        """How much of the recent past they fill."""
+        by_time = sum(s for _, s in stretches) / _RECENT_S
+        if not self.size:
+            return by_time
+        return max(by_time, sum(n for n, _ in stretches) / (_RECENT_EPOCHS * self.size))
+
+    def _epoch(self, record: r.Epoch) -> None:
+        seen, seen_s = self.rounds.get(record.epoch, (0, 0.0))
+        self.rounds = {epoch: each for epoch, each in self.rounds.items() if epoch > record.epoch}
+        # After a resume, only a part of the epoch's rounds has been seen.
+        rounds_s = seen_s * record.samples / seen if seen else 0.0
+        self.extras_s = [*self.extras_s, record.duration_s - rounds_s][-_RECENT_EPOCHS:]
+        self.size = record.samples or self.size  # A script may end every epoch early.
+        if not self.rounds:
+            self.epoch, self.trained = record.epoch + 1, 0

@@ -1,0 +1,1 @@
+"""`Monitor`, for a training loop that is not a `Run`."""
