@@ -1,12 +1,28 @@
 // One chart: its caption and controls, and the reader's zoom, which outlasts every update.
 
 const PLOT_CONFIG = { displayModeBar: false, showTips: false, doubleClick: false };
+// Pace and resources change with every update, and drawing them is most of what a live page costs.
+const TIME_CHART_REST_MS = 5000;
 
 /** The keys of the charts on a log scale. They stay so from the run down to a worker. */
 const logScaled = new Set();
 
+/** Starting plotly costs more than all the rest of the page, so it waits for a chart to be seen. */
+function loadPlotly() {
+  const source = byId("plotly");
+  if (!source) return;
+  source.remove();
+  // It makes errors as it starts, and to give them stack traces V8 would parse it twice more.
+  const { stackTraceLimit } = Error;
+  delete Error.stackTraceLimit;
+  document.head.append(element("script", {}, source.textContent)); // The policy has its hash.
+  Error.stackTraceLimit = stackTraceLimit;
+}
+
 class CurveChart {
   #spec;
+  #curves; // Those to draw. They may be a few updates behind the spec's.
+  #isResting = false;
   #zoom = {};
   #isHeld = false;
   // On a touch screen, a chart that took every drag would keep the page from scrolling.
@@ -25,7 +41,7 @@ class CurveChart {
     });
     this.drag = button("Zoom", "Drag to zoom", () => {
       this.#canDrag = !this.#canDrag;
-      this.show(this.#spec);
+      this.#showAgain();
     });
     this.drag.hidden = this.#canDrag;
     this.latest = element("span", { class: "latest" });
@@ -39,9 +55,10 @@ class CurveChart {
   /** A spec has a key, a title, curves, a unit, and perhaps `byTime`, `latest` and `hidden`. */
   show(spec) {
     this.#spec = spec;
-    const { points, epochs, whole } = spec.curves;
+    this.#takeCurves(spec);
+    const { points, epochs, whole } = this.#curves;
     const log = logScaled.has(spec.key);
-    const latest = spec.latest ?? (points ?? epochs).at(-1)[1];
+    const latest = spec.latest ?? (spec.curves.points ?? spec.curves.epochs).at(-1)[1];
     setText(this.latest, spec.unit.text(latest) || "not finite");
     this.node.hidden = Boolean(spec.hidden);
     this.reset.hidden = !this.#zoom.x && !this.#zoom.y;
@@ -58,10 +75,25 @@ class CurveChart {
   dispose() {
     this.#spec = undefined;
     stopDrawing(this.plot);
-    Plotly.purge(this.plot);
+    if (this.plot.data) Plotly.purge(this.plot);
   }
 
-  #draw({ curves, byTime, unit, wasAway }, log) {
+  #takeCurves({ curves, byTime }) {
+    if (this.#isResting) return;
+    this.#isResting = Boolean(byTime) && curves.points !== this.#curves?.points;
+    this.#curves = curves;
+    if (!this.#isResting) return;
+    setTimeout(() => {
+      this.#isResting = false;
+      this.#showAgain();
+    }, TIME_CHART_REST_MS);
+  }
+
+  #showAgain() {
+    if (this.#spec) this.show(this.#spec);
+  }
+
+  #draw({ byTime, unit, wasAway }, log) {
     const { plot } = this;
     const size = { width: plot.clientWidth, height: plot.clientHeight };
     const options = {
@@ -73,8 +105,9 @@ class CurveChart {
       canDrag: this.#canDrag,
       ...size,
     };
-    const traces = chartTraces(curves, options);
+    const traces = chartTraces(this.#curves, options);
     const isNew = !plot.data;
+    loadPlotly();
     Plotly.react(plot, traces, chartLayout(traces, options), PLOT_CONFIG);
     if (!isNew) return;
     plot.on("plotly_doubleclick", () => this.#setZoom({}));
@@ -90,7 +123,7 @@ class CurveChart {
 
   #setZoom(zoom) {
     this.#zoom = zoom;
-    if (this.#spec) this.show(this.#spec);
+    this.#showAgain();
   }
 
   /** New points would move the axes under a drag, so they wait for its end. */
@@ -100,7 +133,7 @@ class CurveChart {
     const release = () => {
       held.abort();
       this.#isHeld = false;
-      if (this.#spec) this.show(this.#spec);
+      this.#showAgain();
     };
     for (const type of ["pointerup", "pointercancel"]) {
       addEventListener(type, release, { signal: held.signal, capture: true });

@@ -15,6 +15,7 @@ const twoDigits = (value) => String(value).padStart(2, "0");
 
 const countText = ifMeasured((value) => WHOLE_NUMBERS.format(value));
 const shareText = ifMeasured((share) => `${(100 * share).toFixed(1)}%`);
+const smallShareText = ifMeasured((share) => `${Number((100 * share).toPrecision(2))}%`);
 const percentText = ifMeasured((percent) => `${Math.round(percent)}%`);
 const rateText = ifMeasured((rate) => (rate >= 100 ? countText(rate) : rate.toPrecision(3)));
 

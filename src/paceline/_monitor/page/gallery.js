@@ -62,7 +62,7 @@ function showPace(store, scope) {
     ["throughput", "Throughput", rate],
     ["window_s", "Window length", seconds],
     ["sync_s", "Time to synchronise", seconds],
-    ["drift", "Drift", { text: (value) => shareText(value), scale: 0.01, suffix: "%" }],
+    ["drift", "Drift", { text: smallShareText, scale: 0.01, suffix: "%" }],
   ]);
 }
 

@@ -2,14 +2,19 @@
 // A block is a start, an end, and the seconds for each of ACTIVITIES.
 
 const AXIS_HEIGHT = 20;
-const CELL_WIDTH = 5;
-const MOST_BLOCKS_IN_CELL = 3; // One round: training, waiting for peers and exchanging.
+const CELL_WIDTH = 4;
+const MOST_BLOCKS_IN_CELL = 4;
 
 /** Lanes get thinner as there are more of them, so that a large cohort still makes one picture. */
+const LANE_SIZES = [
+  { upTo: 4, height: 42, gap: 4, hostGap: 6 },
+  { upTo: 8, height: 28, gap: 4, hostGap: 6 },
+  { upTo: 20, height: 17, gap: 2, hostGap: 5 },
+  { upTo: Infinity, height: 10, gap: 1, hostGap: 3 },
+];
+
 function layOutLanes(members) {
-  const count = members.length;
-  const [height, gap, hostGap] =
-    count === 1 ? [48, 4, 0] : count <= 8 ? [30, 4, 6] : count <= 20 ? [17, 2, 5] : [10, 1, 3];
+  const { height, gap, hostGap } = LANE_SIZES.find(({ upTo }) => members.length <= upTo);
   const hosts = new Map();
   for (const member of members) hosts.set(member.host, [...(hosts.get(member.host) ?? []), member]);
   const lanes = [];

@@ -21,13 +21,12 @@ function stopDrawing(node) {
 function drawSoon() {
   if (isDrawingDue) return;
   isDrawingDue = true;
-  setTimeout(drawNext);
+  requestAnimationFrame(() => setTimeout(drawNext)); // After the next paint.
 }
 
-/** One drawing in each task, so that scrolling and typing get their turn in between. */
+/** One drawing for each frame, so that scrolling and typing get their turn in between. */
 function drawNext() {
   isDrawingDue = false;
-  if (document.hidden) return;
   for (const [node, drawing] of lazyDrawings) {
     if (!isNearView(node) || !isOutdated(node, ...drawing.inputs())) continue;
     // To the back of the queue, or on a slow machine updates would starve the last ones.

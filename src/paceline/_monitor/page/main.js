@@ -44,7 +44,6 @@ function startPage() {
     redraw();
   });
   new ResizeObserver(redraw).observe(document.body);
-  document.addEventListener("visibilitychange", redraw);
   byId("metric-filter").addEventListener("input", redraw);
 
   const report = JSON.parse(byId("data").textContent);

@@ -1,6 +1,6 @@
 // The masthead and the first card: where the run stands, at a glance.
 
-const MOST_HEADLINE_METRICS = 2;
+const MOST_HEADLINE_METRICS = 3;
 
 function showSummary(store, scope) {
   const { status } = store.parts;

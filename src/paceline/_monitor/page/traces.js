@@ -104,7 +104,14 @@ function chartLayout(traces, { byTime, unit, log, zoom, width, height, canDrag }
     ticklabelstandoff: 4,
     showspikes: false,
   });
-  const xaxis = { ...axis(zoom.x), showgrid: false, showline: true, linecolor: line, nticks: 7 };
+  const xaxis = {
+    ...axis(zoom.x),
+    showgrid: false,
+    showline: true,
+    linecolor: line,
+    nticks: 7,
+    rangemode: "tozero",
+  };
   if (byTime) {
     const end = Math.max(0.01, ...traces.map(({ x }) => x.at(-1)));
     const range = zoom.x ? [...zoom.x] : [0, end * 1.01];
