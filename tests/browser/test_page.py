@@ -260,6 +260,16 @@ def test_zoom_and_scale_outlast_updates_and_a_lost_connection(replay, open_tab):
     tab.errors[:] = [error for error in tab.errors if "net::ERR_" not in error]
 
 
+def test_a_resume_is_a_line_on_the_timeline_and_moves_the_clock(open_tab, tmp_path):
+    first = [(time, record) for time, record in simulated_run(2, 12) if time <= BEGAN + 3]
+    second = [(time + 3600, record) for time, record in simulated_run(2, 12)]
+    tab = open_tab(write_report(tmp_path / "r.html", first + second), timezone_id="UTC")
+
+    assert "resumed" in tab.texts("#timeline-legend li")
+    assert tab.lane_pixels(0, "ink") == 1
+    assert tab.texts("#alerts time") == ["09:00:06", "09:00:04"]
+
+
 def test_a_plain_loop_shows_only_what_was_measured(open_tab, tmp_path):
     tab = open_tab(write_report(tmp_path / "r.html", plain_loop(), live=True))
 
