@@ -105,9 +105,40 @@ def test_a_terminal_gets_a_bar_that_leaves_no_trace_among_the_lines(jobs):
     assert left[14].startswith("trained for 2 epochs")
 
 
+def test_under_torchrun_only_rank_0_prints_serves_and_saves(jobs):
+    script = jobs.script("""
+        # The kit's stand-in for the compiler lacks what DDP asks of it.
+        del torch._dynamo, sys.modules["torch._dynamo"]
+        torch.distributed.init_process_group("gloo")
+        rank = torch.distributed.get_rank()
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
+        with paceline.Monitor(epochs=2, dashboard=0) as monitor:
+            monitor.watch(model, torch.ones(1, 2))
+            monitor.tag(model.module[1], "act")
+            for _ in range(2):
+                model(torch.ones(4, 2)).sum().backward()
+                monitor.log(rank=rank)
+                monitor.end_epoch()
+        monitor.export_csv(f"table-{rank}.csv")
+        assert [epoch["rank"] for epoch in monitor.history] == [rank, rank]
+        torch.distributed.destroy_process_group()
+    """)
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    job = jobs.start(sys.executable, "-m", *torchrun, "--nproc-per-node=2", script).finish()
+
+    assert [line.split()[0] for line in job.out.splitlines()] == [
+        *("paceline:", "epoch", "epoch", "trained")
+    ]
+    assert job.out.count("rank=0.0000") == job.out.count("act/mean=") == 2
+    assert [path.name for path in jobs.home.glob("table-*")] == ["table-0.csv"]
+    (folder,) = jobs.home.glob("runs/*")
+    assert LogReader(folder).story().model and (folder / "report.html").exists()
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_gpu_figures_are_the_workers_own_and_monitoring_starts_no_cuda(jobs):
     script = jobs.script("""
+        del torch._dynamo, sys.modules["torch._dynamo"]  # `watch` cannot use the kit's stand-in.
         with paceline.Monitor(dir="plain", rollup={"top": "max", "end": "last"}) as monitor:
             monitor.watch(nn.Linear(1, 1), torch.ones(1, 1))
             monitor.end_epoch()

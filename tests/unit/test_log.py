@@ -1,9 +1,11 @@
 """The log on disk, and the commands that read it."""
 
 import csv
+import errno
 import itertools
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -139,3 +141,41 @@ def test_exports(tmp_path):
     board = EventAccumulator("tb").Reload()
     assert len(board.Scalars("loss")) == 60 and len(list(Path("tb").iterdir())) == 1
     assert board.Scalars("epoch/val_acc")[-1].value == pytest.approx(0.85)
+
+
+@pytest.mark.parametrize("absurd", ['"nan"', "-1e9", "1e308", "9" * 400])
+@pytest.mark.parametrize("field", ["time", "duration_s", "busy_s", "data", "samples"])
+def test_an_absurd_number_costs_only_its_line(field, absurd, capsys):
+    path = write(Path("run"), simulated_run(1, 6))
+    path.write_text(re.sub(rf'"{field}":[\d.]+', f'"{field}":{absurd}', path.read_text(), count=1))
+
+    assert paceline_command("status", "run") == 0
+    assert paceline_command("report", "run", "--log", "t.log", "--trace", "t.json") == 0
+    assert capsys.readouterr().err.count("this line could not be read") == 2
+
+
+def test_what_a_full_disk_kept_from_the_log_is_added_when_there_is_room(tmp_path, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    recorder = Recorder(tmp_path)
+    for epoch in range(5):
+        with monkeypatch.context() as patch:
+            if epoch in (1, 2):
+                patch.setattr(RecordLog, "_append", no_room)
+            recorder.add(r.Epoch(epoch=epoch, duration_s=1, metrics={}, samples=1))
+    recorder.close()
+
+    assert len(list(recorder.troubles())) == 1
+    assert [epoch.epoch for epoch in LogReader(tmp_path).story().epochs] == list(range(5))
+
+
+def test_closing_while_the_story_is_in_use_does_not_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr("paceline._monitor.recorder._PATIENCE_S", 0.01)
+    recorder = Recorder(tmp_path)
+    with recorder.story():
+        recorder.add(r.Ended(130, "interrupted by SIGINT"))
+        recorder.close()
+
+    assert "try `paceline report`" in next(recorder.troubles()).text
+    assert LogReader(tmp_path).story().ended.status == 130

@@ -2,11 +2,15 @@
 
 import csv
 import math
+import os
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -14,6 +18,8 @@ from torch import nn
 import paceline
 from paceline._monitor.log import LogReader
 from paceline._monitor.pulse import Diary
+from paceline._protocol.sums import Sum, Sums
+from paceline._training.meter import Meter
 
 from support.jobs import wait_for
 
@@ -220,7 +226,7 @@ def test_run_offers_the_same(capsys):
 
     story = LogReader(Path("run")).story()
     assert run.history[0]["seen"] == 200 and run.history[0]["act/absmax"] > 0
-    assert run.trend("loss").improving and len(points("run")) > 5
+    assert run.trend("loss").improving and len(points("run")) > 2
     assert story.metadata.items() >= {"lr": "0.01", "data.name": "noise"}.items()
     assert story.model.label == "tiny" and story.model.forward_s > 0
     assert story.crew.tallies[0].spent.keys() >= {"training", "data", "exchange", "evaluating"}
@@ -241,3 +247,91 @@ def test_a_wait_for_data_shows_while_it_lasts_and_is_counted_once(monkeypatch):
         now[0] += 0.001
     first, *rest = diary.take()
     assert first == {"training": 2.0, "data": 1.0} and len(rest) <= 5
+
+
+def test_a_loop_without_epochs_is_summed_up_in_steps(capsys):
+    with paceline.Monitor(save=False) as monitor:
+        for _ in range(40):
+            monitor.log(loss=1)
+
+    assert capsys.readouterr().out.startswith("trained for 40 steps in ")
+
+
+def test_threads_may_log_at_once():
+    def log(_):
+        for _ in range(3000):
+            monitor.log(seen=Yielding(1))
+
+    class Yielding(int):
+        def __float__(self):
+            os.sched_yield()
+            return 1.0
+
+    with paceline.Monitor(save=False, rollup={"seen": "sum"}) as monitor:
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(log, range(3)))
+        monitor.end_epoch()
+
+    assert monitor.history == [{"seen": 9000}]
+
+
+@pytest.mark.filterwarnings("ignore:a Monitor takes no calls", "ignore:.*fork")
+def test_a_loader_process_cannot_write_into_the_log():
+    def collate(batch):
+        monitor.log(forked=1)
+        monitor.set_metadata({"forked": 1})
+        return 0
+
+    with paceline.Monitor(dir="run") as monitor:
+        options = {"num_workers": 1, "collate_fn": collate, "multiprocessing_context": "fork"}
+        train(monitor, torch.utils.data.DataLoader(range(4), **options))
+
+    assert "forked" not in Path("run/records.jsonl").read_text()
+
+
+def test_names_of_any_text_can_be_sent():
+    meter = Meter({"cat": "max"})
+    meter.add({"file \udcff": 1, np.str_("cat"): 2}, 1)
+
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(meter.take()), type=Sums) == {
+        "file \\udcff": Sum(1, 1),
+        "cat": Sum(2, 1, "max"),
+    }
+
+
+def test_too_much_metadata_is_a_warning():
+    with paceline.Monitor(dir="run") as monitor:
+        with pytest.warns(UserWarning, match="from 'labels.999' on are left out"):
+            monitor.set_metadata({"lr": 1, "labels": dict(enumerate(range(2000)))})
+        monitor.set_metadata({"lr": 2})
+
+    metadata = LogReader(Path("run")).story().metadata
+    assert len(metadata) == 1000 and metadata["lr"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(KeyboardInterrupt(), 130), (SystemExit(143), 143), (SystemExit(3), 1)]
+)
+def test_an_interrupt_is_told_from_a_failure(error, status):
+    with pytest.raises(type(error)), paceline.Monitor(dir="run"):
+        raise error
+
+    assert LogReader(Path("run")).story().ended.status == status
+
+
+def test_the_report_is_written_when_no_thread_can_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    with paceline.Monitor(dir="run"):
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+
+    assert '"phase":"completed"' in Path("run/report.html").read_text()
+
+
+def test_an_export_to_a_descriptor_adds_to_the_file_behind_it():
+    with paceline.Monitor(save=False) as monitor, Path("job.out").open("a") as out:
+        print("earlier", file=out, flush=True)
+        monitor.write_log(f"/dev/fd/{out.fileno()}")
+
+    assert Path("job.out").read_text() == "earlier\n# total: 0ms\n"

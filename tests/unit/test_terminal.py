@@ -1,7 +1,15 @@
+import contextlib
+import logging
+import multiprocessing
+import os
+import pty
+import sys
+
 import pytest
 
 from paceline._monitor import words
 from paceline._monitor.pace import Pace
+from paceline._monitor.screen import screen
 from paceline._monitor.terminal import Terminal
 from paceline._protocol import records as r
 from paceline._protocol.messages import Worker
@@ -73,3 +81,55 @@ def test_eta_counts_the_time_between_epochs_and_forgets_old_epochs():
         pace.add(r.Epoch(epoch=epoch, duration_s=10 * seconds + 3, metrics={}, samples=100))
 
     assert (pace.progress, pace.eta_s) == (0.5, pytest.approx(10 * 13))
+
+
+@contextlib.contextmanager
+def _on_a_terminal(monkeypatch):
+    """Gives a list, which ends up with the lines that stay on the screen."""
+    ours, theirs = pty.openpty()
+    lines = []
+    with os.fdopen(theirs, "w") as stream, monkeypatch.context() as patch:
+        patch.setenv("TERM", "xterm")
+        patch.setattr(sys, "stdout", stream)
+        yield lines
+        print("\0", end="")
+        stream.flush()
+        written = b""
+        while not written.endswith(b"\0"):
+            written += os.read(ours, 2**16)
+    os.close(ours)
+    lines += [line.rpartition("\r\x1b[K")[2] for line in written[:-1].decode().split("\r\n")]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_bar_keeps_clear_of_logging_other_bars_and_loader_processes(monkeypatch):
+    with _on_a_terminal(monkeypatch) as lines:
+        handler = logging.StreamHandler(sys.stdout)
+        screen.watch()
+        child = multiprocessing.get_context("fork").Process(target=print, args=["forked"])
+        screen.show_bar("ours")
+        handler.emit(logging.makeLogRecord({"msg": "logged"}))
+        screen.show_bar("ours")
+        child.start()
+        child.join()
+        print("\rtheirs 50%", end="")
+        screen.show_bar("ours")
+        screen.write(sys.stdout, "epoch 1")
+        screen.drop_bar()
+
+    assert lines == ["logged", "forked", "epoch 1", ""]
+
+
+def test_the_bar_leaves_a_prompt_alone(monkeypatch):
+    monkeypatch.setattr("paceline._monitor.terminal._REDRAW_S", 0)
+    with _on_a_terminal(monkeypatch) as lines:
+        terminal = Terminal()
+        terminal.show(r.Started(workers=()))
+        fields = {"round": 1, "step": 1, "metrics": {}, "shares": ()}
+        terminal.show(r.Round(epoch=0, trained=1, duration_s=1, **fields))
+        print("-> loss.backward()", flush=True)
+        os.write(sys.stdout.fileno(), b"(Pdb) ")  # As readline does.
+        terminal.show(r.Vitals(0, (), Resources()))
+        terminal.close()
+
+    assert lines == ["-> loss.backward()", "(Pdb) "]

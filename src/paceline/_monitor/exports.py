@@ -17,6 +17,7 @@ from paceline._protocol.errors import UsageError
 
 REPORT = "report.html"
 
+_DEVICES = (Path("/dev"), Path("/dev/fd"))
 _RESOURCE_COLUMNS = ("cpu_pct", "ram_used", "gpu_pct", "vram_alloc", "vram_spill")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
@@ -25,14 +26,15 @@ def save(path: str | os.PathLike[str], pieces: Iterable[str]) -> None:
     """Write a file whole or not at all. Raises `UsageError` if it cannot."""
     target = Path(path).expanduser()
     try:
-        # A device or a pipe, such as /dev/stdout, is written to and must not be replaced.
-        in_place = target.exists() and not target.is_file()
+        # A device or a pipe is added to and never replaced, even if /dev/stdout leads to a file.
+        in_place = target.exists() and (not target.is_file() or target.parent in _DEVICES)
         target = target if in_place else target.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         name = f".{os.getpid()}-{threading.get_ident()}.tmp"
         draft = target if in_place else target.with_name(name)
         try:
-            with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            mode = "a" if in_place else "w"
+            with draft.open(mode, encoding="utf-8", errors="backslashreplace", newline="") as file:
                 file.writelines(pieces)
             if not in_place:
                 draft.replace(target)

@@ -19,6 +19,8 @@ MAX_BYTES = 32 * 2**20
 NEWER, OLDER = "records.jsonl", "records.1.jsonl"
 
 _MAX_LINE_BYTES = 256 * 2**20
+_LAST_TIME = 1e11  # In the year 5138.
+_ANY_NUMBER = frozenset({"metrics", "sums", "drift", "status", "settings", "view", "story"})
 _FORMAT_LINE = json.dumps({"type": "format", "version": FORMAT}).encode() + b"\n"
 
 
@@ -50,7 +52,7 @@ class RecordLog:
     def full(self) -> bool:
         return self._size_bytes - self._recap_bytes > self._max_bytes
 
-    def write(self, record: Record, time: float) -> None:
+    def write(self, record: Record | Recap, time: float) -> None:
         try:
             if self._fd is None:
                 self._open()
@@ -161,7 +163,10 @@ class LogReader:
                 try:
                     head = _decode(line, _Head)
                     if head.type != "format":
-                        yield _decode(line, Record | Recap), head.time
+                        entry = _decode(line, Record | Recap)
+                        if not (0 <= head.time < _LAST_TIME and _is_plausible(entry)):
+                            raise ValueError
+                        yield entry, head.time
                     elif head.version > FORMAT:
                         raise UsageError(
                             f"{path} has format {head.version}, and this Paceline reads up to "
@@ -172,6 +177,20 @@ class LogReader:
                         self._torn = path
                     else:
                         self._unread.setdefault(path, []).append(number)
+
+
+def _is_plausible(value: object) -> bool:
+    """Whether its counts, times and sizes could be real. Arithmetic on others would overflow."""
+    if isinstance(value, float):
+        return -1 < value < 1e15  # Rounding can take a difference of times just below zero.
+    if isinstance(value, int):
+        return 0 <= value < 2**64
+    if isinstance(value, msgspec.Struct):
+        names = value.__struct_fields__
+        value = tuple(getattr(value, name) for name in names if name not in _ANY_NUMBER)
+    elif isinstance(value, dict):
+        value = tuple(value.values())
+    return not isinstance(value, tuple) or all(map(_is_plausible, value))
 
 
 _decoders: dict[object, msgspec.json.Decoder[Any]] = {}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline._monitor import exports
-from paceline._monitor.log import MAX_BYTES, LogReader, RecordLog
+from paceline._monitor.log import MAX_BYTES, LogReader, Recap, RecordLog
 from paceline._monitor.story import Story
 from paceline._monitor.view import Viewer
 from paceline._protocol import records as r
@@ -18,7 +18,9 @@ from paceline._protocol.errors import UsageError
 if TYPE_CHECKING:
     from paceline._monitor.dashboard import Dashboard
 
+_PATIENCE_S = 60.0
 _REPORT_INTERVAL_S = 600.0
+_FIRST_REPORT_S = 30.0  # It doubles, so that a run which is killed early has a report too.
 
 
 class Recorder:
@@ -31,6 +33,7 @@ class Recorder:
         self._folder = folder
         self._log = RecordLog(folder, max_log_bytes) if folder else None
         self._log_works = self._story_works = self._report_works = True
+        self._log_has_gap = False
         self._troubles: deque[r.Alert] = deque()
         self._story = Story()
         self._lock = threading.Lock()  # Guards the story.
@@ -38,6 +41,7 @@ class Recorder:
         self._dashboard: Dashboard | None = None
         self._reporter: threading.Thread | None = None
         self._reported_at = time.monotonic()
+        self._report_interval_s = _FIRST_REPORT_S
         self._report_is_stale = True
         with contextlib.suppress(OSError):  # Writing will fail too, and say why.
             if folder and (earlier := LogReader(folder)):
@@ -52,17 +56,18 @@ class Recorder:
         if self._lock.acquire(blocking=False):
             try:
                 self._catch_up()
-                if self._log and self._log.full:
-                    with self._minding_the_log():
-                        self._log.start_afresh(self._story, now)
+                self._recap_if_due(now)
             finally:
                 self._lock.release()
         self._report_is_stale = True
-        overdue = time.monotonic() > self._reported_at + _REPORT_INTERVAL_S
+        overdue = time.monotonic() > self._reported_at + self._report_interval_s
         idle = self._reporter is None or not self._reporter.is_alive()
         if idle and (overdue or isinstance(record, r.Ended)):
             self._reported_at = time.monotonic()
-            self._reporter = _start(self._report)
+            self._report_interval_s = min(_REPORT_INTERVAL_S, 2 * self._report_interval_s)
+            # From Python 3.12 no thread starts at exit. `close` then writes the report.
+            with contextlib.suppress(RuntimeError):
+                self._reporter = _start(self._report)
 
     def troubles(self) -> Iterator[r.Alert]:
         while self._troubles:
@@ -70,9 +75,14 @@ class Recorder:
 
     @contextlib.contextmanager
     def story(self) -> Iterator[Story]:
-        with self._lock:
+        """Raises `TimeoutError` if it stays in use, as by code that a signal handler cut into."""
+        if not self._lock.acquire(timeout=_PATIENCE_S):
+            raise TimeoutError("the run's records are in use; try `paceline report`")
+        try:
             self._catch_up()
             yield self._story
+        finally:
+            self._lock.release()
 
     def serve(self, address: int | str, secret: bytes) -> r.Serving | None:
         """Start the dashboard, unless it is up. A token, if it needs one, follows from `secret`."""
@@ -105,6 +115,17 @@ class Recorder:
         if self._log:
             with self._minding_the_log():
                 self._log.write(record, now)
+            self._log_has_gap |= not self._log_works
+
+    def _recap_if_due(self, now: float) -> None:
+        if self._log and self._log.full:
+            with self._minding_the_log():
+                self._log.start_afresh(self._story, now)
+                self._log_has_gap = False
+        elif self._log and self._log_has_gap and self._log_works:
+            with self._minding_the_log():
+                self._log.write(Recap(self._story), now)
+                self._log_has_gap = False
 
     @contextlib.contextmanager
     def _minding_the_log(self) -> Iterator[None]:

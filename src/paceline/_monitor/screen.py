@@ -1,11 +1,12 @@
 """The process's one terminal: lines that stay, and below them a progress bar that does not."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any, TextIO, cast
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
 from paceline._monitor.words import printable
 
@@ -16,12 +17,17 @@ class _Screen:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._bar_on: TextIO | None = None
-        self._mid_line = False  # Someone else has begun a line, or has a bar of their own.
+        self._mid_line = False  # Someone else has begun a line,
+        self._their_bar = False  # and redraws it, as tqdm does.
+        self._hooks = contextlib.ExitStack()
 
     def write(self, stream: TextIO | None, text: str) -> None:
         lines = "\n".join(map(printable, text.split("\n")))
-        with self.cleared():
-            _put(stream, lines + "\n")
+        with self._lock:
+            if self._mid_line and self._their_bar and _is_terminal(stream):
+                lines = _ERASE + lines
+            with self.cleared():
+                _put(stream, lines + "\n")
 
     def width(self) -> int | None:
         """None where a bar would not be redrawn in place."""
@@ -31,45 +37,71 @@ class _Screen:
                 return os.get_terminal_size(fd).columns or 80
         return None
 
+    def watch(self) -> None:
+        """Until `drop_bar`, see what the script writes, so that none of it lands on the bar."""
+        self._hooks.close()
+        if self.width() is not None:
+            for stream in filter(_is_terminal, (sys.stdout, sys.stderr)):
+                with contextlib.suppress(AttributeError, TypeError):  # It takes no attributes.
+                    self._hooks.enter_context(self._hooked(stream))
+
     def show_bar(self, text: str) -> None:
         with self._lock:
-            # The script prints too, and its lines must not land on the bar.
-            if not isinstance(sys.stdout, _Watched):
-                sys.stdout = cast(TextIO, _Watched(sys.stdout))
-            if sys.stderr is not None and not isinstance(sys.stderr, _Watched):
-                sys.stderr = cast(TextIO, _Watched(sys.stderr))
             if not self._mid_line:
-                self._bar_on = cast(_Watched, sys.stdout).stream
-                _put(self._bar_on, _ERASE + printable(text))
+                self._bar_on = None
+                _put(sys.stdout, _ERASE + printable(text))
+                self._bar_on, self._mid_line = sys.stdout, False
 
     def drop_bar(self) -> None:
         with self.cleared():
-            for name in ("stdout", "stderr"):
-                if isinstance(stream := getattr(sys, name), _Watched):
-                    setattr(sys, name, stream.stream)
+            self._hooks.close()
 
     @contextlib.contextmanager
     def cleared(self, *, leaves_line_open: bool = False) -> Iterator[None]:
         """For writing. The bar comes back with the next news."""
         with self._lock:
-            if self._bar_on:
-                _put(self._bar_on, _ERASE)
-            self._bar_on, self._mid_line = None, leaves_line_open
+            bar_on, self._bar_on = self._bar_on, None
+            _put(bar_on, _ERASE)
+            self._mid_line = self._their_bar = leaves_line_open
             yield
 
+    def hold_across_forks(self) -> None:
+        """A child that is forked while a thread writes would find the stream locked for good."""
+        os.register_at_fork(
+            before=lambda: self._lock.acquire(),
+            after_in_parent=lambda: self._lock.release(),
+            after_in_child=lambda: setattr(self, "_lock", threading.RLock()),
+        )
 
-class _Watched:
-    def __init__(self, stream: TextIO) -> None:
-        self.stream = stream
+    @contextlib.contextmanager
+    def _hooked(self, stream: Any) -> Iterator[None]:
+        """The stream itself is changed, because a logging handler holds it from before."""
+        write = stream.write
+        stream.write = hook = functools.partial(self._pass_on, stream, write, os.getpid())
+        try:
+            yield
+        finally:
+            if stream.write is hook:
+                stream.write = write
 
-    def write(self, text: str) -> int:
-        if not text:
-            return 0
-        with screen.cleared(leaves_line_open=not text.endswith("\n")):
-            return self.stream.write(text)
+    def _pass_on(self, stream: TextIO, write: Callable[[str], int], pid: int, text: str) -> int:
+        if not isinstance(text, str) or not text:
+            return write(text)
+        with self._lock:
+            # A forked loader process cannot know whether the bar is showing.
+            if os.getpid() != pid and not self._mid_line and text != _ERASE:
+                self._bar_on = stream
+            _, newline, rest = text.rpartition("\n")
+            their_bar = "\r" in rest or (self._their_bar and self._mid_line and not newline)
+            with self.cleared(leaves_line_open=bool(rest)):
+                self._their_bar = their_bar
+                return write(text)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        return stream is not None and os.isatty(stream.fileno())
+    return False
 
 
 def _put(stream: TextIO | None, text: str) -> None:
@@ -83,5 +115,4 @@ def _put(stream: TextIO | None, text: str) -> None:
 
 
 screen = _Screen()
-# A forked loader process must not inherit the lock held.
-os.register_at_fork(after_in_child=lambda: _Screen.__init__(screen))
+screen.hold_across_forks()

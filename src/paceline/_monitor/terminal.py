@@ -27,8 +27,9 @@ class Terminal:
         self._pace = Pace()
         self._crew = Crew()
         self._epochs = 0
+        self._open_s = 0.0  # In the rounds of an epoch that has not ended.
         self._elapsed_s = 0.0
-        self._round: r.Round | None = None  # The latest, while its epoch is open.
+        self._round: r.Round | None = None  # The latest, until it is drawn or its epoch ends.
         self._drawn_at = 0.0
 
     def show(self, record: r.Record) -> None:
@@ -44,13 +45,14 @@ class Terminal:
                 self._started(record)
             case r.Round():
                 self._round = record
+                self._open_s += record.duration_s
                 self._detail(_round_line(record))
                 self._draw_bar()
             case r.Vitals():
                 self._draw_bar()
             case r.Epoch():
                 self._round, self._epochs = None, self._epochs + 1
-                self._elapsed_s += record.duration_s
+                self._elapsed_s, self._open_s = self._elapsed_s + record.duration_s, 0.0
                 self.say(words.epoch_line(record, self._pace.epochs, self._pace.eta_s))
             case r.Checkpoint():
                 self._detail(f"rank {record.rank} saved {record.path}")
@@ -85,6 +87,8 @@ class Terminal:
 
     def _started(self, record: r.Started) -> None:
         self._unit = record.unit
+        if self._verbosity != "quiet":
+            screen.watch()
         if record.unit == "sample" and record.epochs and record.samples:
             self.say(
                 f"paceline: {words.count(len(record.workers), 'worker')}, "
@@ -97,7 +101,8 @@ class Terminal:
         round_, pace, now = self._round, self._pace, time.monotonic()
         if round_ is None or self._verbosity == "quiet" or now < self._drawn_at + _REDRAW_S:
             return
-        self._drawn_at = now
+        # Drawn only once, it leaves alone a prompt at which the script then waits.
+        self._round, self._drawn_at = None, now
         if (width := screen.width()) is None:
             return
         parts = [words.epoch_name(round_.epoch, pace.epochs)]
@@ -112,10 +117,11 @@ class Terminal:
         screen.show_bar(text[: max(0, width - 1 - sum(not c.isascii() for c in text[:width]))])
 
     def _sum_up(self) -> None:
-        total, took = self._crew.samples, words.duration(self._elapsed_s)
+        total, took = self._crew.samples, words.duration(self._elapsed_s + self._open_s)
         if self._unit == "step":
             report = f"; the report is {self._folder}/report.html" if self._folder else ""
-            self.say(f"trained for {words.count(self._epochs, 'epoch')} in {took}{report}")
+            done = (self._epochs, "epoch") if self._epochs else (total, "step")
+            self.say(f"trained for {words.count(*done)} in {took}{report}")
             return
         self.say(f"trained on {words.count(total, 'sample')} in {took}")
         if not total:

@@ -5,6 +5,8 @@ import math
 import os
 import signal
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -69,6 +71,8 @@ class Monitor(Watching):
         dashboard = parse_settings({"dashboard": dashboard}).dashboard
         folder = _folder(dir, save=save, resume=resume)
         self._closed = False
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
         self._speaks = _rank() == 0
         self._target: Tracker | Forwarder
         if seat.is_launched():
@@ -79,7 +83,6 @@ class Monitor(Watching):
             desk = Desk(folder, save=save, resume=resume, summary=summary, speaks=self._speaks)
             self._target = Tracker(desk, self._rollups, earlier)
             self._target.open(epochs, steps_per_epoch, first_epoch, dashboard)
-        self._pid = os.getpid()
         atexit.register(self._close_at_exit)
 
     @property
@@ -101,17 +104,22 @@ class Monitor(Watching):
 
     def log(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
         """Record a batch's numbers or one-element tensors, to be averaged over the epoch."""
-        self._require_open()
-        self._target.log(merged(mapping, values))
+        if self._is_at_home():
+            with self._lock:
+                self._require_open()
+                self._target.log(merged(mapping, values))
 
     def end_epoch(
         self, mapping: Mapping[str, Any] | None = None, *, seconds: float | None = None
     ) -> None:
         """Close the epoch, with these metrics added. `seconds` replaces its measured length."""
-        self._require_open()
         if not isinstance(mapping, Mapping | None):
             raise UsageError('end_epoch takes names and values, as in end_epoch({"val_acc": 0.9})')
-        self._target.end_epoch(mapping or {}, None if seconds is None else _seconds(seconds))
+        seconds = None if seconds is None else _seconds(seconds)
+        if self._is_at_home():
+            with self._lock:
+                self._require_open()
+                self._target.end_epoch(mapping or {}, seconds)
 
     def save_html(self, path: _Path) -> None:
         """Write the report as it stands: one file that works offline."""
@@ -131,17 +139,21 @@ class Monitor(Watching):
 
     def _describe(self, told: Describe) -> None:
         self._require_open()
-        self._target.describe(told)
+        if self._is_at_home():
+            self._target.describe(told)
 
     def _log_tag(self, values: Mapping[str, Any]) -> None:
-        self._target.log_tag(values)
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._target.log_tag(values)
 
     def _export(self, path: _Path, render: Callable[[Story], Iterable[str]]) -> None:
         """A file that cannot be written is a warning, so that it does not end the training."""
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"the path is a {type(path).__name__}, but must be text or a Path")
         target = self._target
-        if not (target.speaks if isinstance(target, Forwarder) else self._speaks):
+        speaks = target.speaks if isinstance(target, Forwarder) else self._speaks
+        if not (speaks and self._is_at_home()):
             return
         try:
             with target.story() as story:
@@ -151,16 +163,29 @@ class Monitor(Watching):
             Terminal().warn(f"warning: {error}")
 
     def _close(self, error: BaseException | None) -> None:
-        if self._closed or os.getpid() != self._pid:
+        if os.getpid() != self._pid:
             return
-        self._observer.close()
-        self._closed = True
-        atexit.unregister(self._close_at_exit)
-        self._target.close(_ending(error))
+        with self._lock:
+            if not self._closed:
+                self._observer.close()
+                self._closed = True
+                atexit.unregister(self._close_at_exit)
+                self._target.close(_ending(error))
 
     def _close_at_exit(self) -> None:
         # At a prompt, an earlier error did not end anything.
         self._close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+    def _is_at_home(self) -> bool:
+        """A forked copy would write into the same log, and may find its locks held for good."""
+        if os.getpid() == self._pid:
+            return True
+        warnings.warn(
+            "a Monitor takes no calls from a forked process, such as a DataLoader's; hand the "
+            "values to the process that made it",
+            stacklevel=1,
+        )
+        return False
 
     def _require_open(self) -> None:
         if self._closed:
@@ -200,5 +225,9 @@ def _ending(error: BaseException | None) -> Ended:
         return Ended(0, "training completed")
     if isinstance(error, KeyboardInterrupt):
         return Ended(signal_status(signal.SIGINT), "interrupted by SIGINT")
+    if isinstance(error, SystemExit):
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            if error.code == signal_status(signum):
+                return Ended(signal_status(signum), f"interrupted by {signum.name}")
     headline = str(error).strip().partition("\n")[0][:500]
     return Ended(FAILED_STATUS, f"the script raised {type(error).__name__}: {headline}")

@@ -41,7 +41,7 @@ class Meter:
     def __init__(self, rollups: Mapping[str, Rollup]) -> None:
         """`rollups` may gain names later. Those that it lacks are means."""
         self._rollups = rollups
-        self._names: set[str] = set()
+        self._names: dict[str, str] = {}  # As given, and as they can be sent.
         self._entries: dict[str, _Entry] = {}
 
     def add(self, values: Mapping[str, Any], weight: float) -> None:
@@ -68,7 +68,7 @@ class Meter:
             for (entry, _), value in zip(pairs, values, strict=True):
                 entry.add(value)
         return {
-            name: Sum(entry.on_host, entry.weight, entry.rollup)
+            self._names[name]: Sum(entry.on_host, entry.weight, entry.rollup)
             for name, entry in entries.items()
             if entry.on_host is not None
         }
@@ -87,7 +87,8 @@ class Meter:
             )
         if len(self._names) >= MAX_NAMES:
             raise UsageError(f"{name!r} is one more than the limit of {MAX_NAMES:,} metric names")
-        self._names.add(name)
+        # A file's name can hold surrogates, and numpy's text is a subclass. Neither can be encoded.
+        self._names[name] = name.encode(errors="backslashreplace").decode()
 
 
 def _as_float(name: str, value: Any) -> float:

@@ -2,6 +2,7 @@
 
 import abc
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
@@ -60,8 +61,15 @@ class Watching(abc.ABC):
                 "arguments, pass vars(args)"
             )
         flat = _flatten(values, "", _MAX_METADATA_DEPTH)
-        if len(self._metadata_names | flat.keys()) > _MAX_METADATA:
-            raise UsageError(f"metadata can have at most {_MAX_METADATA:,} entries")
+        new = [name for name in flat if name not in self._metadata_names]
+        if excess := new[_MAX_METADATA - len(self._metadata_names) :]:
+            warnings.warn(
+                f"metadata shows at most {_MAX_METADATA:,} values, so those from "
+                f"{excess[0]!r:.80} on are left out",
+                stacklevel=2,
+            )
+            for name in excess:
+                del flat[name]
         self._metadata_names |= flat.keys()
         self._describe(Describe(metadata=flat))
 
