@@ -8,22 +8,31 @@ from typing import TYPE_CHECKING
 from paceline._protocol.errors import Interrupted, PacelineError, RunFailed, UsageError
 
 if TYPE_CHECKING:
+    from paceline._cluster.spec import Cluster, Coordinator, Host, Ssh
+    from paceline._launch.api import launch
     from paceline._monitor.trend import Trend
     from paceline._plain.monitor import Monitor
     from paceline._training.run import Epoch, Run
 
 __all__ = [
+    "Cluster",
+    "Coordinator",
     "Epoch",
+    "Host",
     "Interrupted",
     "Monitor",
     "PacelineError",
     "Run",
     "RunFailed",
+    "Ssh",
     "Trend",
     "UsageError",
+    "launch",
 ]
 
 _HOMES = {
+    **dict.fromkeys(("Cluster", "Coordinator", "Host", "Ssh"), "_cluster.spec"),
+    "launch": "_launch.api",
     "Epoch": "_training.run",
     "Monitor": "_plain.monitor",
     "Run": "_training.run",

@@ -21,6 +21,7 @@ _RUNS = "runs"
 _MARKER = "run.json"
 _LOCK = ".lock"
 _DOOR = ".door.json"
+TOKEN = "join-token"
 _CHECKPOINT_NAME = re.compile(r"(\d{9,})-[a-z]+")
 
 # The system's lock belongs to the process, and so cannot keep out a second Run in the same one.
@@ -71,13 +72,18 @@ class RunFolder:
         if not (self.path / _MARKER).exists():
             _write_whole(self.path / _MARKER, json.dumps({"format": FORMAT, "script": script}))
 
-    def open_door(self, door: Door) -> None:
-        """Let this user's `paceline join` find the run."""
+    def open_door(self, door: Door, *, public: bool) -> None:
+        """Let this user's `paceline join` find the run, and take the token to other hosts."""
+        if public:
+            _write_whole(self.path / TOKEN, door.secret.decode(), mode=0o600)
         _write_whole(self.path / _DOOR, msgspec.json.encode(door).decode(), mode=0o600)
 
     def release(self) -> None:
-        with contextlib.suppress(OSError):
-            (self.path / _DOOR).unlink(missing_ok=True)
+        with contextlib.suppress(OSError, UsageError):
+            secret = find_door(self.path).secret
+            (self.path / _DOOR).unlink()
+            if (self.path / TOKEN).read_bytes().strip() == secret:
+                (self.path / TOKEN).unlink()
         _held_here.discard(self.path)
         os.close(self._lock)
 

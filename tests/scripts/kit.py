@@ -42,6 +42,7 @@ __all__ = [
 torch._dynamo = sys.modules["torch._dynamo"] = types.ModuleType("torch._dynamo")
 torch._dynamo.disable = lambda function, *_, **__: function
 torch._dynamo.graph_break = lambda: None
+torch._dynamo.OptimizedModule = type("OptimizedModule", (), {})
 
 # For tests in which workers must differ before there is a Run to ask.
 RANK = json.loads(os.environ.get("PACELINE_TICKET", '{"rank": 0}'))["rank"]

@@ -339,14 +339,19 @@ def test_a_failed_run_raises_even_if_the_script_swallows_the_first_error():
 
 def test_the_public_names():
     assert dir(paceline) == [
+        "Cluster",
+        "Coordinator",
         "Epoch",
+        "Host",
         "Interrupted",
         "Monitor",
         "PacelineError",
         "Run",
         "RunFailed",
+        "Ssh",
         "Trend",
         "UsageError",
+        "launch",
     ]
     assert {name for name in dir(paceline.Run) if name[0] != "_"} == {
         *("checkpoint", "device", "epochs", "evaluate", "history", "is_primary", "log"),

@@ -1,25 +1,32 @@
 """Turns a command line into a `Launch`."""
 
-import functools
 import inspect
 import os
 import shlex
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 from paceline._cli import look
+from paceline._cluster.spec import Cluster
 from paceline._launch import devices as devices_
 from paceline._launch import launcher
+from paceline._launch.admission import parse_address
+from paceline._launch.api import on_cluster
+from paceline._launch.join import calling
 from paceline._launch.join import join as join_run
-from paceline._launch.workers import Launch
+from paceline._launch.plan import plan
+from paceline._launch.request import Launch
+from paceline._monitor import words
 from paceline._monitor.terminal import Terminal
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, RunFailed, UsageError
 from paceline._protocol.settings import SETTINGS, parse_settings
+from paceline._protocol.ticket import Address
 
 app = typer.Typer(
     help="Train one PyTorch model on devices of mixed speed that come and go.",
@@ -74,6 +81,13 @@ def run(
     arguments: Arguments = None,
     workers: WorkerCount = None,
     devices: DeviceList = None,
+    cluster: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Start workers on these hosts, over ssh.")
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="[HOST:]PORT", help="Let other machines join. 0 takes any port."),
+    ] = None,
     folder: Annotated[
         str | None,
         typer.Option("--dir", metavar="RUN_DIR", help="Default: runs/<script>-<time>."),
@@ -86,39 +100,65 @@ def run(
     ] = 0,
     quiet: Quiet = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Also print every round.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan, and start nothing.")
+    ] = False,
     **settings: Any,
 ) -> None:
     """Train with one worker for each device. Our flags go before SCRIPT."""
     if quiet and verbose:
         raise UsageError("give --quiet or --verbose, not both")
     flags = {name: text for name, text in settings.items() if text is not None}
-    chosen = _choose(workers, devices)
-    parse_settings(flags).check_cohort(len(chosen))
     launch = Launch(
-        script=_readable(script),
+        script=script,
         arguments=tuple(arguments or ()),
-        devices=chosen,
         flags=flags,
         dir=str(Path(folder).expanduser().resolve()) if folder else None,
         resume=resume,
         max_restarts=max_restarts,
     )
+    if cluster is None:
+        chosen = _choose(workers, devices)
+        parse_settings(flags).check_cohort(len(chosen))
+        launch = replace(launch, script=_readable(script), devices=chosen, listen=_address(listen))
+        placement = ["--devices", ",".join(device.label for device in chosen)]
+        placement += ["--listen", listen] if listen else []
+    elif (workers, devices, listen) == (None, None, None):
+        launch, placement = on_cluster(Cluster.load(cluster), launch), ["--cluster", str(cluster)]
+    else:
+        raise UsageError(
+            "a cluster file names the devices and the port, so --cluster goes without "
+            "--workers, --devices and --listen"
+        )
+    if dry_run:
+        Terminal().say("\n".join(map(words.printable, plan(launch))))
+        return
     terminal = Terminal("quiet" if quiet else "verbose" if verbose else "normal")
-    raise typer.Exit(launcher.run(launch, terminal, functools.partial(_resume_command, launch)))
+    outcome = launcher.run(launch, terminal)
+    status = _conclude(outcome, terminal)
+    if status and outcome.resumable and outcome.folder:
+        terminal.warn(f"to resume: {_resume_command(launch, placement, outcome.folder)}")
+    raise typer.Exit(status)
 
 
 @app.command(context_settings=_STOP_AT_SCRIPT)
 def join(
-    folder: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The live run's folder.")],
+    target: look.Target,
     script: Script,
     arguments: Arguments = None,
     workers: WorkerCount = None,
     devices: DeviceList = None,
+    token_file: look.TokenFile = None,
+    interface: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The network interface for Gloo and NCCL.")
+    ] = None,
     quiet: Quiet = False,
 ) -> None:
-    """Add workers to a run that is live on this machine."""
+    """Add this machine's workers to a live run."""
     launch = Launch(_readable(script), tuple(arguments or ()), _choose(workers, devices))
-    raise typer.Exit(join_run(folder, launch, Terminal("quiet" if quiet else "normal")))
+    with calling(target, token_file, interface) as call:
+        status = join_run(call, launch, Terminal("quiet" if quiet else "normal"))
+    raise typer.Exit(status)
 
 
 app.command()(look.status)
@@ -142,7 +182,7 @@ def demo(
     with tempfile.TemporaryDirectory(prefix="paceline-demo-") as scratch:
         kept = str(folder.expanduser().resolve()) if folder else None
         launch = Launch(str(script), (), (devices_.Device("cpu"),) * 2, flags, kept or scratch)
-        status = launcher.run(launch, Terminal(), resume_command=None)
+        status = _conclude(launcher.run(launch, Terminal()), Terminal())
     raise typer.Exit(status)
 
 
@@ -160,6 +200,20 @@ def _fail(error: Exception, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _conclude(outcome: launcher.Outcome, terminal: Terminal) -> int:
+    status, reason = outcome.ended.status, outcome.ended.reason
+    if status:
+        terminal.warn(f"error: {reason}" if status in (FAILED_STATUS, USAGE_STATUS) else reason)
+    return status
+
+
+def _address(listen: str | None) -> Address | None:
+    address = None if listen is None else parse_address(listen)
+    if listen is not None and address is None:
+        raise UsageError(f"--listen is {listen!r}, but must be a port, or HOST:PORT")
+    return address
+
+
 def _choose(workers: int | None, devices: str | None) -> tuple[devices_.Device, ...]:
     gpus = devices_.visible_gpus(os.environ, devices_.installed_gpus())
     return tuple(devices_.choose(workers, devices, gpus))
@@ -173,11 +227,10 @@ def _readable(script: str) -> str:
     return script
 
 
-def _resume_command(launch: Launch, folder: str) -> str:
-    words = ["paceline", "run", "--resume", "--dir", folder]
-    words += ["--devices", ",".join(device.label for device in launch.devices)]
+def _resume_command(launch: Launch, placement: list[str], folder: str) -> str:
+    command = ["paceline", "run", "--resume", "--dir", folder, *placement]
     if launch.max_restarts:
-        words += ["--max-restarts", str(launch.max_restarts)]
+        command += ["--max-restarts", str(launch.max_restarts)]
     for name, text in launch.flags.items():
-        words += [f"--{name.replace('_', '-')}", text]
-    return shlex.join([*words, launch.script, *launch.arguments])
+        command += [f"--{name.replace('_', '-')}", text]
+    return shlex.join([*command, launch.script, *launch.arguments])

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 
 from paceline._folder import is_live
+from paceline._launch.join import address_in, calling
 from paceline._monitor import exports, words
 from paceline._monitor.boards import write_events
 from paceline._monitor.log import NEWER, LogReader
@@ -19,8 +21,16 @@ from paceline._monitor.terminal import Terminal
 from paceline._monitor.trace import trace
 from paceline._protocol.errors import UsageError
 from paceline._protocol.jsonable import jsonable
+from paceline._protocol.messages import Answer, Inquire
 
 RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder, live or not.")]
+Target = Annotated[
+    str, typer.Argument(metavar="RUN_DIR|ADDRESS", help="A run's folder, or its HOST:PORT.")
+]
+TokenFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="With an address: the run's token. Or set PACELINE_TOKEN."),
+]
 
 
 def _file(flag: str, purpose: str, metavar: str = "FILE") -> object:
@@ -60,12 +70,18 @@ def report(
 
 
 def status(
-    folder: RunDir,
+    target: Target,
+    token_file: TokenFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say where a run stands: its phase, its workers and its progress."""
-    live = is_live(folder)  # Asked first: a run that ends meanwhile has then logged its end.
-    found = status_of(_read(folder)[1], live=live)
+    if address_in(target) or token_file:
+        with calling(target, token_file) as call:
+            answer = json.loads(call.ask(Inquire(), Answer).status_json)
+        found = msgspec.convert(answer, Status, strict=False)
+    else:
+        live = is_live(Path(target))  # First: a run that ends meanwhile has then logged its end.
+        found = status_of(_read(Path(target))[1], live=live)
     screen.write(sys.stdout, json.dumps(jsonable(found)) if as_json else "\n".join(_lines(found)))
 
 

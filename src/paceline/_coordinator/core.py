@@ -90,6 +90,8 @@ class Coordinator:
                 course.exchanges.done(member, exchange)
             case m.Broken(exchange, error):
                 course.exchanges.broken(member, exchange, error)
+            case m.CutOff():
+                course.exchanges.cut_off(member, message)
             case m.Publish():
                 course.exchanges.relay(member, message)
             case m.Ask():

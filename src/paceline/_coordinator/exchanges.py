@@ -1,11 +1,12 @@
 """The first phase of a commit: workers exchange tensors, and hold the result unapplied."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.roster import Member
-from paceline._protocol.messages import Group, Publish, Reduce, Transfer
+from paceline._protocol.messages import CutOff, Group, Publish, Reduce, Transfer
 from paceline._protocol.records import Note
 from paceline._protocol.settings import Backend, Settings
 
@@ -33,6 +34,7 @@ class Exchanges:
         self._group: int | None = None  # None if the latest group cannot be used again.
         self._backend: Backend | None = None
         self._nccl_works: bool | None = None
+        self._apart: set[tuple[Member, Member]] = set()  # The first could not dial the second.
         self._failures = 0
         self._longest_s = 0.0
 
@@ -61,9 +63,12 @@ class Exchanges:
             self._choose_backend()
         assert self._backend is not None
         self._running = _Running(self._out.new_id(), self._out.now, set(members), finish)
+        sites = Counter(member.route.site for member in members)
+        head = next((m.route.reached for m in members if not _is_loopback(m.route.reached)), None)
         for index, member in enumerate(self.members):
             member.staged = None
-            group = Group(self._group, len(members), index, self._backend)
+            neighbours = sites[member.route.site]
+            group = Group(self._group, len(members), index, self._backend, neighbours, head)
             self._out.send(member.link, command(member, self._running.id, group))
 
     def relay(self, sender: Member, entry: Publish) -> None:
@@ -88,7 +93,20 @@ class Exchanges:
         if self._running and self._running.id == exchange:
             self._fail(f"{member} could not exchange weights: {error}")
 
+    def cut_off(self, member: Member, report: CutOff) -> None:
+        if self._running is None or self._running.id != report.exchange:
+            return
+        peer = self.members[report.peer]
+        text = f"{member} ({report.ours}) cannot reach {peer} ({report.theirs}): {report.error}"
+        if self._settings.backend != "auto":
+            self._fail(f"{text}; set its interface, open the firewall, or use backend hub")
+            return
+        self.abandon()
+        self._apart.add((member, peer))
+        self._out.alert("backend", f"{text}. Weights go through the coordinator (backend hub)")
+
     def lost(self, member: Member) -> None:
+        self._apart = {pair for pair in self._apart if member not in pair}
         if self._group is not None and member in self.members:
             self.abandon()
             self._failures = 0
@@ -120,6 +138,17 @@ class Exchanges:
         before, asked = self._backend, self._settings.backend
         gpus = {member.worker.gpu for member in self.members} - {None}
         nccl_fits = len(gpus) == len(self.members) and self._nccl_works is not False
-        self._backend = asked if asked != "auto" else "nccl" if nccl_fits else "gloo"
+        spans_hosts = len({member.route.site for member in self.members}) > 1
+        tunnelled = spans_hosts and any(member.route.tunnel for member in self.members)
+        if asked != "auto":
+            self._backend = asked
+        elif tunnelled or any(set(pair) <= set(self.members) for pair in self._apart):
+            self._backend = "hub"
+        else:
+            self._backend = "nccl" if nccl_fits else "gloo"
         if self._backend != before:
             self._out.emit(Note(f"weights travel over {self._backend}", detail=True))
+
+
+def _is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"

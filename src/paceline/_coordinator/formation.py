@@ -19,6 +19,7 @@ class Formation:
         self.earlier_failures = 0
         self.after_restart = False  # Some worker has trained under an earlier coordinator.
         self._first = first
+        self._scripts = {first.script}
         self._launched = muster.launched
         self._since = now
 
@@ -48,6 +49,13 @@ class Formation:
             "raise formation_timeout"
         )
 
+    def other_script(self, hello: Hello) -> str | None:
+        """A warning, once for each version of the script beyond the first."""
+        if hello.script is None or hello.script in self._scripts:
+            return None
+        self._scripts.add(hello.script)
+        return f"the script of {hello.worker} differs from that of {self._first.worker}"
+
     def check(self, hello: Hello, roster: Roster) -> None:
         """Raise `UsageError` if this worker cannot be a member."""
         worker, settings = hello.worker, self.job.settings
@@ -62,6 +70,11 @@ class Formation:
         others = [member.worker for member in roster if member.worker != worker]
         if twin := next((other for other in others if other.rank == worker.rank), None):
             raise UsageError(f"rank {worker.rank} is taken by process {twin.pid} on {twin.host}")
+        if hello.route.tunnel and settings.backend in ("gloo", "nccl"):
+            raise UsageError(
+                f"{worker} is behind a tunnel, which backend {settings.backend} cannot use; use "
+                "backend auto or hub"
+            )
         if settings.backend == "nccl":
             if worker.gpu is None:
                 raise UsageError(

@@ -53,6 +53,7 @@ class Membership:
             link,
             heard_at=self._out.now,
             lookahead=hello.lookahead,
+            route=hello.route,
             progress=standing.progress,
             history=standing.history,
             staged=standing.staged,
@@ -65,6 +66,8 @@ class Membership:
         self._formation.arrived(hello)
         self._out.send(link, m.Welcome(self._folder))
         self._out.emit(records.Entered(worker, hello.hardware))
+        if text := self._formation.other_script(hello):
+            self._out.alert("script", text)
         if self._formed:
             self._out.alert("joined", f"{worker} joined on {worker.device}", worker.rank)
             self.course.rejoined(member, standing.arrival)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from paceline._coordinator.speed import Speed
-from paceline._protocol.messages import Arrival, Cohort, Worker
+from paceline._protocol.messages import Arrival, Cohort, Route, Worker
 from paceline._protocol.progress import Progress
 from paceline._protocol.sums import Metrics
 from paceline._protocol.vitals import Usage
@@ -19,6 +19,7 @@ class Member:
     link: int
     heard_at: float
     lookahead: int = 0
+    route: Route = field(default_factory=Route)
     progress: Progress | None = None  # The last commit that it was given.
     history: tuple[Metrics, ...] = ()  # The history that came with that commit.
     current: bool = False  # It holds the committed model.

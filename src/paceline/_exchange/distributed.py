@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline._exchange.groups import CONNECT_TIMEOUT_S, GlooGroup, NcclGroup
-from paceline._exchange.interface import Abandoned, ExchangeError
+from paceline._exchange.interface import Abandoned, ExchangeError, Unreachable
+from paceline._exchange.reach import Beacon, own_address
 from paceline._exchange.rendezvous import Board, LinkStore
-from paceline._protocol.messages import Group, Publish
+from paceline._exchange.staging import Staging
+from paceline._protocol.messages import Group, Publish, Route
 
 _POLL_S = 0.02
 
@@ -28,24 +30,26 @@ class DistributedExchange:
         device: torch.device,
         timeout_s: float,
         *,
-        local_host: Callable[[], str],
+        route: Route,
         publish: Callable[[Publish], None],
         superseded: Callable[[], bool],
     ) -> None:
         self._device = device
         # The coordinator calls a stall first, because it can say whose fault it is.
         self._timeout = timedelta(seconds=timeout_s + CONNECT_TIMEOUT_S)
-        self._local_host = local_host
+        self._route = route
         self._publish = publish
         self._superseded = superseded
         self._board = Board()
         self._id: int | None = None
         self._native: _Native | None = None
-        self._pinned = torch.empty(0, dtype=torch.uint8)
+        self._staging = Staging()
+        self._beacon: Beacon | None = None
         # Destroying a group blocks until its work ends, so one that is stuck is kept until then.
         self._stuck: list[tuple[_Native, dist.Work, Tensor]] = []
 
     def on_publish(self, entry: Publish) -> None:
+        """Take a peer's rendezvous entry. It is called from the link's thread."""
         self._board.post(entry)
 
     def enter(self, group: Group) -> None:
@@ -55,10 +59,20 @@ class DistributedExchange:
         self._leave()
         self._id = group.id
         self._board.retire_before(group.id)
+        address = own_address(self._route, group)
+        # It is there until the next group, so that no peer finds it gone and blames the network.
+        self._drop_beacon()
+        try:
+            self._beacon = Beacon(address) if group.neighbours < group.size else None
+        except OSError as error:
+            raise ExchangeError(f"cannot listen on {address}: {error.strerror}") from None
         outcome: list[_Native | Exception] = []
         # Connecting blocks, perhaps on a peer that is frozen, so it gets a thread to block.
         thread = threading.Thread(
-            target=self._connect, args=(group, outcome), name="paceline-connect", daemon=True
+            target=self._connect,
+            args=(group, address, self._beacon, outcome),
+            name="paceline-connect",
+            daemon=True,
         )
         thread.start()
         while thread.is_alive():
@@ -69,10 +83,10 @@ class DistributedExchange:
                 self._leave()
                 thread.join(_POLL_S)
                 raise Abandoned
-        if isinstance(outcome[-1], Exception):
+        if isinstance(last := outcome[-1], Exception):
             self._leave()
-            raise ExchangeError(_first_line(outcome[-1]))
-        self._native = outcome[-1]
+            raise last if isinstance(last, Unreachable) else ExchangeError(_first_line(last))
+        self._native = last
 
     def all_reduce(self, tensor: Tensor) -> None:
         options = dist.AllreduceOptions()
@@ -87,20 +101,25 @@ class DistributedExchange:
 
     def close(self) -> None:
         self._leave()
+        self._drop_beacon()
         for entry in self._stuck:
             if not entry[1].is_completed():
                 # Leaked on purpose: its destructor would hold up the process's exit.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(entry))
         self._stuck = []
 
-    def _connect(self, group: Group, outcome: list[_Native | Exception]) -> None:
+    def _connect(
+        self, group: Group, address: str, beacon: Beacon | None, outcome: list[_Native | Exception]
+    ) -> None:
         store = LinkStore(self._board, group.id, self._publish)
         try:
+            if beacon:
+                beacon.check_peers(store, group, self._route.site)
             if group.backend == "gloo":
-                outcome.append(GlooGroup(store, group.index, group.size, self._local_host()))
+                outcome.append(GlooGroup(store, group.index, group.size, address))
                 return
             torch.cuda.set_device(self._device)
-            native = NcclGroup(store, group.index, group.size, self._local_host(), self._device)
+            native = NcclGroup(store, group.index, group.size, address, self._device)
             outcome.append(native)  # From here on, it can be aborted.
             _prove(native, group.size)
         except Exception as error:
@@ -120,7 +139,7 @@ class DistributedExchange:
         except BaseException as error:
             if work is not None and not work.is_completed():
                 self._stuck.append((native, work, staged))
-            self._pinned = torch.empty(0, dtype=torch.uint8)
+            self._staging = Staging()
             self._leave()
             if isinstance(error, RuntimeError):
                 raise ExchangeError(_first_line(error)) from None
@@ -130,11 +149,12 @@ class DistributedExchange:
 
     def _stage(self, tensor: Tensor, device: torch.device) -> Tensor:
         """The tensor, or a copy where the group can reach it."""
-        if tensor.device == device or device.type == "cuda":
-            return tensor.to(device)
-        if len(self._pinned) < tensor.nbytes:
-            self._pinned = torch.empty(tensor.nbytes, dtype=torch.uint8, pin_memory=True)
-        return self._pinned[: tensor.nbytes].view(tensor.dtype).copy_(tensor)
+        return tensor.to(device) if device.type == "cuda" else self._staging.on_host(tensor)
+
+    def _drop_beacon(self) -> None:
+        if self._beacon:
+            self._beacon.close()
+        self._beacon = None
 
     def _leave(self) -> None:
         if self._id is not None:

@@ -1,7 +1,6 @@
 """One Gloo or NCCL process group, built directly and so free of torch's global state."""
 
 import contextlib
-import ipaddress
 import os
 import threading
 import time
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from paceline._exchange.reach import interface_of
 from paceline._exchange.rendezvous import LinkStore
 
 # A group that is not up by then never will be. The coordinator then tries another.
@@ -55,8 +55,8 @@ class NcclGroup:
         os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
         os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(int(CONNECT_TIMEOUT_S)))
-        if ipaddress.ip_address(host).is_loopback:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if interface := interface_of(host):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         options = dist.ProcessGroupNCCL.Options()
         options.config.blocking = 0
         self.proven = False

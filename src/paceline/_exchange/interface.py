@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from paceline._protocol.messages import Group, Publish
+from paceline._protocol.messages import Group
 
 
 class Abandoned(Exception):
@@ -13,6 +13,14 @@ class Abandoned(Exception):
 
 class ExchangeError(Exception):
     """The exchange failed, most often because a peer died."""
+
+
+class Unreachable(ExchangeError):
+    """This worker cannot dial the member with index `peer`."""
+
+    def __init__(self, peer: int, ours: str, theirs: str, why: str) -> None:
+        super().__init__(why)
+        self.peer, self.ours, self.theirs = peer, ours, theirs
 
 
 class Exchange(Protocol):
@@ -28,7 +36,5 @@ class Exchange(Protocol):
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Fill `tensor` in place from the member with index `source`."""
 
-    def on_publish(self, entry: Publish) -> None:
-        """Take a peer's rendezvous entry. It is called from the link's thread."""
-
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Leave the group. It may enter another."""

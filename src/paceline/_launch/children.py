@@ -51,7 +51,9 @@ class Children:
 
     def start(self, module: str, arguments: Sequence[str] = (), **options: Any) -> Process:
         # -P: a file in the working directory must not stand in for a module that we import.
-        command = [sys.executable, "-P", "-m", module, *arguments]
+        return self.spawn([sys.executable, "-P", "-m", module, *arguments], **options)
+
+    def spawn(self, command: Sequence[str], **options: Any) -> Process:
         process = subprocess.Popen(command, start_new_session=True, **options)
         with self._lock:
             self._alive.add(process)

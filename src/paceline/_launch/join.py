@@ -1,14 +1,23 @@
-"""`paceline join`: add local workers to a live run."""
+"""Calls on a live run: `paceline join`, and `paceline status` with an address."""
 
 import contextlib
 import signal
+import socket
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from paceline._folder import find_door
-from paceline._launch.children import Children, describe_exit
+from paceline._launch import admission, outpost
+from paceline._launch.children import Children
+from paceline._launch.fleet import Obituaries, WorkerExit
 from paceline._launch.mailbox import Mailbox, Signal
-from paceline._launch.workers import Launch, WorkerExit, Workers
+from paceline._launch.request import Launch
+from paceline._launch.workers import Workers
 from paceline._monitor.terminal import Terminal
 from paceline._protocol import messages as m
 from paceline._protocol.errors import (
@@ -16,38 +25,102 @@ from paceline._protocol.errors import (
     USAGE_STATUS,
     PeerError,
     RunFailed,
+    UsageError,
     signal_status,
 )
-from paceline._protocol.ticket import Door
+from paceline._protocol.ticket import Address, Door, Outpost
 from paceline._transport.dial import Connection
 
 _ANSWER_S = 30.0
 
+_T = TypeVar("_T")
 
-def join(folder: Path, launch: Launch, terminal: Terminal) -> int:
+
+@dataclass(frozen=True)
+class Call:
+    """An open way to a live run."""
+
+    target: str
+    door: Door
+    outpost: Outpost | None = None
+
+    def ask(self, question: m.Reserve | m.Inquire, kind: type[_T]) -> _T:
+        try:
+            with contextlib.closing(Connection(self.door, _ANSWER_S)) as connection:
+                connection.send(question)
+                deadline = time.monotonic() + _ANSWER_S
+                while (left_s := deadline - time.monotonic()) > 0:
+                    for answer in connection.receive(left_s):
+                        if isinstance(answer, kind):
+                            return answer
+                        if isinstance(answer, m.Dismiss):
+                            raise PeerError(answer.reason)
+                raise TimeoutError(
+                    f"no answer in {_ANSWER_S:g} s; its workers may still be starting"
+                )
+        except (OSError, PeerError) as error:
+            why, door = getattr(error, "strerror", None) or error, self.door
+            where = (
+                f"at {door.beyond}"
+                if door.beyond
+                else f"in {self.target}, at {door.host}:{door.port}"
+            )
+            verb = "join" if isinstance(question, m.Reserve) else "ask"
+            raise RunFailed(f"cannot {verb} the run {where}: {why}") from None
+
+
+def address_in(target: str) -> Address | None:
+    """None if it is a run's folder."""
+    address = None if Path(target).is_dir() else admission.parse_address(target)
+    return address if address and address.host else None
+
+
+@contextlib.contextmanager
+def calling(target: str, token_file: Path | None, interface: str | None = None) -> Iterator[Call]:
+    host = socket.gethostname()
+    if (address := address_in(target)) is None:
+        if token_file or interface:
+            raise UsageError(
+                f"--token-file and --interface go with HOST:PORT, and {target} is not of that form"
+            )
+        yield Call(target, find_door(Path(target)))
+        return
+    try:
+        own = outpost.address_of(host, interface) if interface else None
+    except UsageError as error:
+        raise UsageError(f"--interface {error}") from None
+    with outpost.relayed([address], admission.given_secret(token_file), host, {}, own) as relayed:
+        yield Call(target, *relayed)
+
+
+def join(call: Call, launch: Launch, terminal: Terminal) -> int:
     """Returns the exit status: 0 if any of these workers saw training complete."""
-    door = find_door(folder)
-    ranks = _reserve(door, len(launch.devices), folder)
-    terminal.say(f"paceline: joining {folder} as rank {', '.join(map(str, ranks))}")
-    mailbox = Mailbox()
+    reserved = call.ask(m.Reserve(len(launch.devices)), m.Reserved)
+    door, ranks = replace(call.door, flags=reserved.flags), reserved.ranks
+    terminal.say(f"paceline: joining {call.target} as rank {', '.join(map(str, ranks))}")
+    mailbox, obituaries = Mailbox(), Obituaries(terminal)
     exits: list[WorkerExit] = []
     interrupt = None
     with mailbox.receiving_signals(), Children() as children:
-        workers = Workers(launch, door, children, terminal, mailbox.post)
-        for rank, device in zip(ranks, launch.devices, strict=True):
-            workers.start(rank, device, joiner=True)
+        workers = Workers(
+            launch, door, children, mailbox.post, first_rank=ranks[0], outpost=call.outpost
+        )
+        for rank in ranks:
+            workers.start(rank, joiner=True)
         while workers.running:
-            workers.give_up_on_the_unkillable()
+            workers.tend()
             match mailbox.next():
                 case WorkerExit() as ended:
                     workers.forget(ended)
+                    obituaries.show(ended)
                     exits.append(ended)
                 case Signal(signum) if interrupt is None:
                     interrupt = signum
                     terminal.warn("committing and leaving; press Ctrl-C again to stop at once")
                     workers.signal(signal.SIGTERM)
                 case Signal(signal.SIGINT):
-                    workers.kill_all()
+                    for rank in workers.running:
+                        workers.kill(rank)
     if interrupt:
         return signal_status(interrupt)
     if any(ended.code == 0 for ended in exits):
@@ -56,23 +129,5 @@ def join(folder: Path, launch: Launch, terminal: Terminal) -> int:
     if last.failure and last.failure.kind != "script":
         terminal.warn(f"error: {last.failure.text}")
     else:
-        terminal.warn(f"error: rank {last.rank} {describe_exit(last.code)}")
+        terminal.warn(f"error: rank {last.rank} {last.how}")
     return last.code if last.code == USAGE_STATUS or last.code > 128 else FAILED_STATUS
-
-
-def _reserve(door: Door, count: int, folder: Path) -> tuple[int, ...]:
-    try:
-        with contextlib.closing(Connection(door, _ANSWER_S)) as connection:
-            connection.send(m.Reserve(count))
-            deadline = time.monotonic() + _ANSWER_S
-            while (left_s := deadline - time.monotonic()) > 0:
-                for answer in connection.receive(left_s):
-                    if isinstance(answer, m.Reserved):
-                        return answer.ranks
-                    if isinstance(answer, m.Dismiss):
-                        raise PeerError(answer.reason)
-            raise TimeoutError(f"no answer in {_ANSWER_S:g} s")
-    except (OSError, PeerError) as error:
-        why = getattr(error, "strerror", None) or error
-        where = f"{door.host}:{door.port}"
-        raise RunFailed(f"cannot join the run in {folder}, at {where}: {why}") from None

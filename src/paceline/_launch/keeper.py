@@ -1,19 +1,19 @@
-"""Keeps a coordinator process running behind one port."""
+"""Keeps a coordinator process running behind the same ports."""
 
 import contextlib
 import signal
-import socket
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from paceline._launch import admission
 from paceline._launch.children import Children, Process
-from paceline._launch.workers import Launch
+from paceline._launch.request import Launch
 from paceline._protocol.records import Record
-from paceline._protocol.ticket import Brief, Door, Muster
-from paceline._transport import frames, pipe
+from paceline._protocol.ticket import Address, Brief, Door, Muster
+from paceline._transport import pipe
 from paceline._transport.server import FromLauncher
 
 _STARTUP_S = 60.0
@@ -25,8 +25,8 @@ class CoordinatorExit:
 
 
 class Keeper:
-    """The listening socket is the launcher's, so the port outlives any one coordinator, and
-    workers that dial in meanwhile just wait in its backlog."""
+    """The listening sockets are the launcher's, so the ports outlive any one coordinator, and
+    workers that dial in meanwhile just wait in their backlogs."""
 
     def __init__(
         self, launch: Launch, children: Children, post: Callable[[Record | CoordinatorExit], None]
@@ -34,9 +34,12 @@ class Keeper:
         self._launch = launch
         self._children = children
         self._post = post
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
-        host, port = self._listener.getsockname()
-        self.door = Door(host, port, frames.new_secret(), dict(launch.flags))
+        secret, loopback = admission.run_secret(), Address("127.0.0.1", 0)
+        addresses = [loopback, loopback, *([launch.listen] if launch.listen else [])]
+        self._listeners = [admission.listen_on(address) for address in addresses]
+        port, errand_port, *public = (listener.getsockname()[1] for listener in self._listeners)
+        self.door = Door(loopback.host, port, secret, dict(launch.flags), errand_port)
+        self.public_port: int | None = public[0] if public else None
         self._process: Process | None = None
         self._heard_at = 0.0
 
@@ -44,15 +47,18 @@ class Keeper:
         self, muster: Muster, folder: str | None = None, dashboard: str | None = None
     ) -> None:
         self._heard_at = time.monotonic() + _STARTUP_S
+        control_fd, errand_fd, *public_fd = fds = [each.fileno() for each in self._listeners]
         self._process = process = self._children.start(
             "paceline._transport.server",
-            pass_fds=[self._listener.fileno()],
+            pass_fds=fds,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
         brief = Brief(
             door=self.door,
-            listener_fd=self._listener.fileno(),
+            control_fd=control_fd,
+            errand_fd=errand_fd,
+            public_fd=public_fd[0] if public_fd else None,
             script=self._launch.script,
             muster=muster,
             folder=folder,
@@ -78,8 +84,9 @@ class Keeper:
         self._heard_at = max(self._heard_at, time.monotonic())
 
     def close(self, patience_s: float) -> None:
-        """Shut the port, and let the coordinator tidy the run folder and go."""
-        self._listener.close()
+        """Shut the ports, and let the coordinator tidy the run folder and go."""
+        for listener in self._listeners:
+            listener.close()
         process, self._process = self._process, None
         if process and process.stdin:
             with contextlib.suppress(OSError):

@@ -1,19 +1,23 @@
-"""`paceline run`: start a coordinator and local workers, and see the run to its end."""
+"""`paceline run`: start a coordinator and the workers, and see the run to its end."""
 
 import contextlib
 import math
 import signal
+import socket
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paceline._coordinator.events import Exited, Halt, Trouble
-from paceline._folder import RunFolder, checkpoints_in
+from paceline._folder import TOKEN, RunFolder, checkpoints_in
 from paceline._launch.children import Children, describe_exit
+from paceline._launch.fleet import Fleet, Obituaries, WorkerExit
+from paceline._launch.hosts import Hosts
 from paceline._launch.keeper import CoordinatorExit, Keeper
 from paceline._launch.mailbox import Mailbox, News, Signal
-from paceline._launch.workers import Launch, WorkerExit, Workers
+from paceline._launch.request import Launch
+from paceline._launch.workers import Workers
 from paceline._monitor.recorder import Recorder
 from paceline._monitor.terminal import Terminal
 from paceline._protocol import records as r
@@ -25,38 +29,55 @@ from paceline._protocol.errors import (
     signal_status,
 )
 from paceline._protocol.messages import Worker
-from paceline._protocol.settings import Settings
-from paceline._protocol.ticket import Muster
+from paceline._protocol.settings import Settings, parse_settings
+from paceline._protocol.ticket import Address, Muster
 
 _RESTARTS_IN_A_ROW = 5  # Of the coordinator, with no round or epoch between them.
 _EXIT_GRACE_S = 10.0  # For workers to exit after a run has failed.
 _PAUSE_S = 1.0  # A longer gap in the main loop means that the launcher itself was suspended.
 
 
-def run(launch: Launch, terminal: Terminal, resume_command: Callable[[str], str] | None) -> int:
-    """Returns the exit status. No process of the run is left by then."""
+Recruit = Callable[[Launch, Keeper, Children, Callable[[WorkerExit], None]], Fleet]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ended: r.Ended
+    folder: str | None
+    resumable: bool
+
+
+def _recruit(
+    launch: Launch, keeper: Keeper, children: Children, post: Callable[[WorkerExit], None]
+) -> Fleet:
+    if launch.cluster and keeper.public_port:
+        return Hosts(launch, keeper.door.secret, keeper.public_port, children, post)
+    return Workers(launch, keeper.door, children, post)
+
+
+def run(launch: Launch, terminal: Terminal, recruit: Recruit = _recruit) -> Outcome:
+    """No process of the run is left when this returns, or raises that it could not begin."""
     mailbox = Mailbox()
     while True:
         with mailbox.receiving_signals(), Children() as children:
-            launcher = _Launcher(launch, terminal, children, mailbox)
+            launcher = _Launcher(launch, terminal, children, mailbox, recruit)
             ended = launcher.supervise()
         terminal.close()
         launcher.see_to_the_report(ended)
         if (again := launcher.relaunch(ended)) is None:
-            break
+            return launcher.outcome(ended)
         terminal.warn(f"warning: {ended.reason}; starting again from the last checkpoint")
         launch, mailbox = again, Mailbox()
-    if ended.status:
-        failed = ended.status in (FAILED_STATUS, USAGE_STATUS)
-        terminal.warn(f"error: {ended.reason}" if failed else ended.reason)
-        if resume_command and (folder := launcher.folder_to_resume()):
-            terminal.warn(f"to resume: {resume_command(folder)}")
-    return ended.status
 
 
 class _Launcher:
     def __init__(
-        self, launch: Launch, terminal: Terminal, children: Children, mailbox: Mailbox
+        self,
+        launch: Launch,
+        terminal: Terminal,
+        children: Children,
+        mailbox: Mailbox,
+        recruit: Recruit,
     ) -> None:
         self._folder: str | None = None
         self._dashboard: str | None = None
@@ -64,10 +85,12 @@ class _Launcher:
         self._terminal = terminal
         self._mailbox = mailbox
         self._keeper = Keeper(launch, children, mailbox.post)
-        self._workers = Workers(launch, self._keeper.door, children, terminal, mailbox.post)
+        self._workers = recruit(launch, self._keeper, children, mailbox.post)
+        self._obituaries = Obituaries(terminal)
+        self._launched = 0
         self._settings = Settings()
         self._members: dict[int, Worker] = {}
-        self._leaving: set[int] = set()  # Processes on their way out, perhaps with a traceback.
+        self._leaving: set[int] = set()  # Ranks on their way out, perhaps with a traceback.
         self._exits: list[WorkerExit] = []
         self._started = self._abrupt = False
         self._has_coordinator = True
@@ -83,11 +106,10 @@ class _Launcher:
     def _completed(self) -> bool:
         return self._verdict is not None and self._verdict.status == 0
 
-    def folder_to_resume(self) -> str | None:
+    def outcome(self, ended: r.Ended) -> Outcome:
         unfinished = self._started and not self._completed
-        if unfinished and self._folder and checkpoints_in(Path(self._folder)):
-            return self._folder
-        return None
+        resumable = unfinished and self._folder and checkpoints_in(Path(self._folder))
+        return Outcome(ended, self._folder, bool(resumable))
 
     def see_to_the_report(self, ended: r.Ended) -> None:
         """If no coordinator lived to record the end and write the report, do that for it."""
@@ -111,10 +133,28 @@ class _Launcher:
         )
 
     def supervise(self) -> r.Ended:
-        launched = len(self._launch.devices)
+        try:
+            self._begin()
+            self._watch()
+        finally:
+            self._workers.close()
+            self._keeper.close(patience_s=0.0 if self._abrupt else _EXIT_GRACE_S)
+        return self._ended or self._explain_missing_verdict()
+
+    def _begin(self) -> None:
+        while (launched := self._workers.size()) is None:
+            self._workers.tend((), self._settings.partition_s)
+            if news := self._mailbox.next():
+                self._take(news)
+            if self._ended:
+                return
+        parse_settings(self._launch.flags).check_cohort(launched)
+        self._launched = launched
         self._keeper.start(Muster(launched=launched, starting=tuple(range(launched))))
-        for rank, device in enumerate(self._launch.devices):
-            self._workers.start(rank, device, joiner=False)
+        for rank in range(launched):
+            self._workers.start(rank, joiner=False)
+
+    def _watch(self) -> None:
         looked_at = time.monotonic()
         while self._workers.running or self._awaits_verdict():
             if news := self._mailbox.next():
@@ -130,9 +170,7 @@ class _Launcher:
                 spared = {w.rank for w in self._verdict.finishers} if self._verdict else set()
                 for rank in self._workers.running.keys() - spared:
                     self._workers.kill(rank)
-            self._workers.give_up_on_the_unkillable()
-        self._keeper.close(patience_s=0.0 if self._abrupt else 5.0)
-        return self._ended or self._explain_missing_verdict()
+            self._workers.tend(self._members, self._settings.partition_s)
 
     def _awaits_verdict(self) -> bool:
         """Workers that joined from elsewhere can finish the run without any of ours."""
@@ -156,6 +194,8 @@ class _Launcher:
             case r.Opened():
                 self._folder, self._settings = record.folder, record.settings or self._settings
                 self._greeting_deadline = math.inf
+                if record.term == 0:
+                    self._invite(record.folder)
             case r.Serving():
                 self._dashboard = record.address
             case r.Started():
@@ -166,24 +206,34 @@ class _Launcher:
                 self._members[worker.rank] = worker
             case r.Departed(worker, cause):
                 self._members.pop(worker.rank, None)
-                if cause != "silent":
-                    self._leaving.add(worker.pid)
+                if cause != "silent" and self._is_ours(worker):
+                    self._leaving.add(worker.rank)
                 # A frozen worker may wake and rejoin, but a new one is the surer bet.
                 if cause == "silent" and self._restarts_left and self._is_ours(worker):
                     self._workers.kill(worker.rank)
             case r.Ended():
                 self._end(record)
 
+    def _invite(self, folder: str) -> None:
+        listen, port, cluster = self._launch.listen, self._keeper.public_port, self._launch.cluster
+        if listen and port and not (cluster and listen.host):
+            named = listen.host if listen.host not in ("0.0.0.0", "::") else None
+            host = named or (cluster and cluster.coordinator.host) or socket.gethostname()
+            self._terminal.say(
+                f"paceline: others can join at {Address(host, port)}, with {folder}/{TOKEN}"
+            )
+
     def _end(self, ended: r.Ended) -> None:
         self._ended = self._verdict = ended
         self._kill_at = time.monotonic() + _EXIT_GRACE_S
-        for rank, process in self._workers.running.items():
-            if rank not in self._members and process.pid not in self._leaving:
+        for rank in self._workers.running:
+            if rank not in self._members and rank not in self._leaving:
                 self._workers.kill(rank)
 
     def _stop_at_once(self, ended: r.Ended) -> None:
         self._ended, self._abrupt = ended, True
-        self._workers.kill_all()
+        for rank in self._workers.running:
+            self._workers.kill(rank)
 
     def _on_signal(self, signum: int) -> None:
         halt = Halt(signal_status(signum), f"interrupted by {signal_name(signum)}")
@@ -198,9 +248,10 @@ class _Launcher:
 
     def _on_worker_exit(self, ended: WorkerExit) -> None:
         self._workers.forget(ended)
+        self._obituaries.show(ended)
         self._exits.append(ended)
-        self._leaving.discard(ended.pid)
-        failure, how = ended.failure, describe_exit(ended.code)
+        self._leaving.discard(ended.rank)
+        failure, how = ended.failure, ended.how
         if self._ended:
             self._judge_after_training(ended, self._ended)
             return
@@ -209,19 +260,19 @@ class _Launcher:
             return
         self._keeper.tell(Exited(ended.rank, ended.pid, how))
         left_on_notice = ended.code in (0, *map(signal_status, (signal.SIGINT, signal.SIGTERM)))
-        peers = any(worker.pid != ended.pid for worker in self._members.values())
+        peers = any(rank != ended.rank for rank in self._members)
         wanted = self._started and peers and self._has_coordinator and not self._halt
         if self._restarts_left and wanted and not left_on_notice and ended.code != USAGE_STATUS:
             self._restarts_left -= 1
             self._terminal.say(f"paceline: restarting rank {ended.rank}")
-            self._workers.restart(ended.rank)
+            self._workers.start(ended.rank, joiner=True)
 
     def _judge_after_training(self, ended: WorkerExit, verdict: r.Ended) -> None:
         """The rest of the script can still fail. A worker that is merely killed is a warning."""
         finished = any((w.rank, w.pid) == (ended.rank, ended.pid) for w in verdict.finishers)
         if not finished or ended.code == 0:
             return
-        text = f"training completed, but then rank {ended.rank} {describe_exit(ended.code)}"
+        text = f"training completed, but then rank {ended.rank} {ended.how}"
         if ended.code < 0:
             self._terminal.warn(f"warning: {text}")
         elif ended.failure and ended.failure.kind == "usage":
@@ -242,7 +293,7 @@ class _Launcher:
             return
         self._term += 1
         muster = Muster(
-            launched=len(self._launch.devices),
+            launched=self._launched,
             starting=() if self._started else tuple(self._workers.running),
             former=tuple(self._members.values()) if self._started else (),
             term=self._term,
@@ -254,14 +305,13 @@ class _Launcher:
         )
         for ended in self._exits:
             if any((w.rank, w.pid) == (ended.rank, ended.pid) for w in muster.former):
-                self._keeper.tell(Exited(ended.rank, ended.pid, describe_exit(ended.code)))
+                self._keeper.tell(Exited(ended.rank, ended.pid, ended.how))
         self._keeper.tell(Trouble("coordinator", f"{what}, and was restarted"))
         if self._halt:
             self._keeper.tell(self._halt)
 
     def _is_ours(self, worker: Worker) -> bool:
-        process = self._workers.running.get(worker.rank)
-        return process is not None and process.pid == worker.pid
+        return self._workers.running.get(worker.rank) == worker.pid
 
     def _explain_missing_verdict(self) -> r.Ended:
         told = [e.failure.text for e in self._exits if e.failure and e.failure.kind == "run"]
@@ -276,6 +326,4 @@ class _Launcher:
         if first is None:
             return r.Ended(USAGE_STATUS, f"{self._launch.script} never entered a paceline.Run")
         status = USAGE_STATUS if first.code == USAGE_STATUS else FAILED_STATUS
-        return r.Ended(
-            status, f"rank {first.rank} {describe_exit(first.code)} before training began"
-        )
+        return r.Ended(status, f"rank {first.rank} {first.how} before training began")

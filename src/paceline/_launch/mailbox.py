@@ -3,11 +3,12 @@
 import contextlib
 import queue
 import signal
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from paceline._launch.fleet import WorkerExit
 from paceline._launch.keeper import CoordinatorExit
-from paceline._launch.workers import WorkerExit
 from paceline._protocol.records import Record
 
 _POLL_S = 0.1
@@ -40,6 +41,8 @@ class Mailbox:
         signums = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
             signums.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            signums = []  # Python gives them only to the main one.
         before = {n: signal.signal(n, lambda got, _: self.post(Signal(got))) for n in signums}
         try:
             yield

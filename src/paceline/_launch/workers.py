@@ -1,72 +1,65 @@
 """The worker processes on this host."""
 
+import functools
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import IO
 
 import msgspec
 
+from paceline._launch import output
+from paceline._launch.admission import TOKEN_VARIABLE
 from paceline._launch.bootstrap import Failure
-from paceline._launch.children import Children, Process
+from paceline._launch.children import Children, Process, describe_exit
 from paceline._launch.devices import Device
-from paceline._launch.output import copy_lines
-from paceline._monitor.terminal import Terminal
-from paceline._protocol.ticket import TICKET_VARIABLE, Door, Ticket
+from paceline._launch.fleet import WorkerExit
+from paceline._launch.request import Launch
+from paceline._protocol.errors import FAILED_STATUS
+from paceline._protocol.ticket import TICKET_VARIABLE, Door, Outpost, Ticket
 
 _OUTPUT_GRACE_S = 2.0
 _KILL_GRACE_S = 10.0
 
 
-@dataclass(frozen=True)
-class Launch:
-    """What the command line asked for."""
-
-    script: str
-    arguments: tuple[str, ...]
-    devices: tuple[Device, ...]
-    flags: Mapping[str, str] = field(default_factory=dict)
-    dir: str | None = None
-    resume: bool = False
-    max_restarts: int = 0
-
-
-@dataclass(frozen=True)
-class WorkerExit:
-    rank: int
-    pid: int
-    code: int
-    failure: Failure | None
-
-
 class Workers:
+    """A `Fleet` of one host. Its ranks are those of `launch.devices`, counted from `first_rank`."""
+
     def __init__(
         self,
         launch: Launch,
         door: Door,
         children: Children,
-        terminal: Terminal,
         post: Callable[[WorkerExit], None],
+        *,
+        first_rank: int = 0,
+        outpost: Outpost | None = None,
+        write: Callable[[output.Channel, bytes], None] = output.write,
     ) -> None:
-        self.running: dict[int, Process] = {}  # By rank, until `forget` is called.
         self._launch = launch
         self._door = door
         self._children = children
-        self._terminal = terminal
         self._post = post
-        self._devices: dict[int, Device] = {}
+        self._devices: dict[int, Device] = dict(enumerate(launch.devices, start=first_rank))
+        self._outpost = outpost
+        self._write = write
+        self._processes: dict[int, Process] = {}
         self._killed_at: dict[int, float] = {}
-        self._shown: set[str] = set()
 
-    def start(self, rank: int, device: Device, *, joiner: bool) -> None:
-        launch = self._launch
+    @property
+    def running(self) -> Mapping[int, int]:
+        return {rank: process.pid for rank, process in self._processes.items()}
+
+    def size(self) -> int:
+        return len(self._devices)
+
+    def start(self, rank: int, *, joiner: bool) -> None:
+        launch, device = self._launch, self._devices[rank]
         ticket = Ticket(
             door=self._door,
             rank=rank,
@@ -76,12 +69,14 @@ class Workers:
             dir=launch.dir,
             resume=launch.resume,
             joiner=joiner,
+            outpost=self._outpost,
         )
         environment = device.environment(os.environ, len(launch.devices))
+        environment.pop(TOKEN_VARIABLE, None)
         environment[TICKET_VARIABLE] = msgspec.json.encode(ticket).decode()
         environment.setdefault("PYTHONUNBUFFERED", "1")
         report = tempfile.TemporaryFile()  # noqa: SIM115 (the watching thread closes it)
-        process = self._children.start(
+        process = self._processes[rank] = self._children.start(
             "paceline._launch.bootstrap",
             [str(report.fileno()), launch.script, *launch.arguments],
             env=environment,
@@ -90,49 +85,48 @@ class Workers:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         )
-        self.running[rank], self._devices[rank] = process, device
         threading.Thread(target=self._watch, args=(rank, process, report), daemon=True).start()
 
-    def restart(self, rank: int) -> None:
-        self.start(rank, self._devices[rank], joiner=True)
-
     def forget(self, ended: WorkerExit) -> None:
-        """Take note of an exit, and show the script's traceback unless it has been seen."""
-        self.running.pop(ended.rank, None)
-        self._killed_at.pop(ended.rank, None)
-        failure = ended.failure
-        if failure and failure.kind == "script" and failure.origin not in self._shown:
-            self._shown.add(failure.origin)
-            self._terminal.warn(f"the script failed on rank {ended.rank}:\n{failure.text}")
+        if self.running.get(ended.rank) == ended.pid:
+            del self._processes[ended.rank]
+            self._killed_at.pop(ended.rank, None)
 
     def signal(self, signum: int) -> None:
         """Signal each worker, but not the loader processes that it still needs."""
-        for process in self.running.values():
+        for process in self._processes.values():
             process.send_signal(signum)
 
     def kill(self, rank: int) -> None:
-        self._children.signal(self.running[rank], signal.SIGKILL)
-        self._killed_at.setdefault(rank, time.monotonic())
+        if process := self._processes.get(rank):
+            self._children.signal(process, signal.SIGKILL)
+            self._killed_at.setdefault(rank, time.monotonic())
 
-    def give_up_on_the_unkillable(self) -> None:
+    def tend(self, members: Collection[int] = (), partition_s: float = 0.0) -> None:
         """A process that is stuck in a driver or on a dead mount outlasts even SIGKILL."""
         for rank, killed_at in list(self._killed_at.items()):
-            process = self.running[rank]
+            process = self._processes[rank]
             if time.monotonic() > killed_at + _KILL_GRACE_S and process.returncode is None:
-                del self._killed_at[rank], self.running[rank]
-                self._terminal.warn(
-                    f"warning: rank {rank} (process {process.pid}) cannot be killed"
-                )
+                del self._killed_at[rank]
+                how = f"(process {process.pid}) cannot be killed"
+                self._post(WorkerExit(rank, process.pid, FAILED_STATUS, how, undead=True))
 
-    def kill_all(self) -> None:
-        for rank in self.running:
-            self.kill(rank)
+    def close(self) -> None:
+        """`Children` ends whatever is left."""
 
     def _watch(self, rank: int, process: Process, report: IO[bytes]) -> None:
-        prefix = f"[{rank}] ".encode()
+        prefix = f"[{self._outpost.host}:{rank}] " if self._outpost else f"[{rank}] "
+        sources: dict[output.Channel, IO[bytes] | None] = {
+            "stdout": process.stdout,
+            "stderr": process.stderr,
+        }
         copiers = [
-            threading.Thread(target=copy_lines, args=(source, target, prefix), daemon=True)
-            for source, target in ((process.stdout, sys.stdout), (process.stderr, sys.stderr))
+            threading.Thread(
+                target=output.copy_lines,
+                args=(source, functools.partial(self._write, channel), prefix.encode()),
+                daemon=True,
+            )
+            for channel, source in sources.items()
         ]
         for copier in copiers:
             copier.start()
@@ -145,4 +139,4 @@ class Workers:
                 failure = msgspec.json.decode(report.read(), type=Failure)
             except msgspec.DecodeError:
                 failure = None
-        self._post(WorkerExit(rank, process.pid, code, failure))
+        self._post(WorkerExit(rank, process.pid, code, describe_exit(code), failure))

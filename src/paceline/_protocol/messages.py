@@ -37,6 +37,15 @@ class Worker(Struct, frozen=True):
         return f"rank {self.rank} on {self.host}"
 
 
+class Route(Struct, frozen=True, kw_only=True):
+    """How a worker's host reaches the coordinator."""
+
+    site: str = ""  # Names its relay. Empty for a worker that needs none.
+    address: str = "127.0.0.1"  # Its own, for its peers to dial.
+    reached: str = "127.0.0.1"  # The coordinator's.
+    tunnel: bool = False  # It has only ssh, so no peer is to dial it.
+
+
 class Work(Struct, frozen=True, kw_only=True):
     """What a worker did in one window."""
 
@@ -98,6 +107,16 @@ class Broken(_Message, frozen=True):
     error: str
 
 
+class CutOff(_Message, frozen=True):
+    """The worker cannot dial the member with index `peer`."""
+
+    exchange: int
+    peer: int
+    ours: str  # The two addresses.
+    theirs: str
+    error: str
+
+
 class Saved(_Message, frozen=True):
     request: int
     round: int
@@ -142,6 +161,8 @@ class Hello(_Message, frozen=True):
     notes: tuple[str, ...] = ()  # What it found when it looked for a checkpoint.
     damage: tuple[str, ...] = ()  # Checkpoints that it had to pass over, and why.
     hardware: Hardware = Hardware()
+    route: Route = Route()
+    script: str | None = None  # The SHA-256 of its file.
 
 
 class Pulse(_Message, frozen=True):
@@ -163,6 +184,10 @@ class Reserve(_Message, frozen=True):
     """From `paceline join`, which needs ranks for the workers that it is about to start."""
 
     count: int
+
+
+class Inquire(_Message, frozen=True):
+    """From `paceline status`."""
 
 
 # In both directions
@@ -190,6 +215,8 @@ class Group(Struct, frozen=True):
     size: int
     index: int
     backend: Backend
+    neighbours: int  # Members on the same site, with this one.
+    head: str | None = None  # The coordinator's address, as other hosts reach it.
 
 
 class Cohort(Struct, frozen=True):
@@ -203,6 +230,13 @@ class Welcome(_Message, frozen=True):
 
 class Reserved(_Message, frozen=True):
     ranks: tuple[int, ...]
+    flags: dict[str, str] = {}  # Those that the run was launched with.
+
+
+class Answer(_Message, frozen=True):
+    """To `Inquire`."""
+
+    status_json: str
 
 
 class Window(_Message, frozen=True, kw_only=True):
@@ -295,18 +329,21 @@ ToCoordinator = (
     | Ask
     | Done
     | Broken
+    | CutOff
     | Saved
     | Leave
     | Crash
     | Pulse
     | Describe
     | Reserve
+    | Inquire
     | Heartbeat
     | Publish
 )
 ToWorker = (
     Welcome
     | Reserved
+    | Answer
     | Window
     | Close
     | Reduce

@@ -27,6 +27,8 @@ AlertKind = Literal[
     "coordinator",
     "log",
     "dashboard",
+    "script",
+    "host",
     "overflow",
 ]
 

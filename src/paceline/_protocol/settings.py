@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from paceline._protocol.errors import UsageError
 
-Backend = Literal["gloo", "nccl"]
+Backend = Literal["gloo", "nccl", "hub"]
 
 _MOST = 2**31
 _YEAR_S = 365 * 86_400
@@ -31,8 +31,8 @@ class Settings(Struct, frozen=True, omit_defaults=True):
         _about("Deal work by speed, or step in lockstep as DDP does", "cadence or sync"),
     ] = "cadence"
     backend: Annotated[
-        Literal["auto", "gloo", "nccl"],
-        _about("What carries the weights between workers", "auto, gloo or nccl"),
+        Literal["auto", "gloo", "nccl", "hub"],
+        _about("What carries the weights between workers", "auto, gloo, nccl or hub"),
     ] = "auto"
     outer: Annotated[
         Literal["momentum", "average"],
@@ -104,6 +104,11 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     @property
     def heartbeat_interval_s(self) -> float:
         return min(1.0, self.heartbeat_timeout / 4)
+
+    @property
+    def partition_s(self) -> float:
+        """How long a host that is cut off keeps trying to come back. The run does not wait."""
+        return max(60.0, 10 * self.heartbeat_timeout)
 
     def check_cohort(self, workers: int) -> None:
         """Refuse settings that do not fit the number of workers launched."""

@@ -2,11 +2,19 @@
 
 from msgspec import Struct
 
-from paceline._protocol.messages import Worker
+from paceline._protocol.messages import Route, Worker
 from paceline._protocol.records import Ended
 
 # The ticket holds the secret, so it travels in the environment and never on a command line.
 TICKET_VARIABLE = "PACELINE_TICKET"
+
+
+class Address(Struct, frozen=True):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 class Door(Struct, frozen=True):
@@ -16,6 +24,16 @@ class Door(Struct, frozen=True):
     port: int
     secret: bytes
     flags: dict[str, str]
+    errand_port: int = 0
+    beyond: str | None = None  # If these ports are a relay's, where the coordinator is.
+
+
+class Outpost(Struct, frozen=True, kw_only=True):
+    """What a worker behind a relay needs to know of its host."""
+
+    host: str  # As the user named it.
+    route: Route
+    spool: str | None = None  # A folder for checkpoints on their way.
 
 
 class Ticket(Struct, frozen=True, kw_only=True):
@@ -27,6 +45,7 @@ class Ticket(Struct, frozen=True, kw_only=True):
     dir: str | None = None
     resume: bool = False
     joiner: bool = False  # It gets its model from the cohort, and brings none of its own.
+    outpost: Outpost | None = None
 
 
 class Muster(Struct, frozen=True, kw_only=True):
@@ -43,7 +62,9 @@ class Brief(Struct, frozen=True, kw_only=True):
     """For a coordinator process."""
 
     door: Door
-    listener_fd: int
+    control_fd: int  # Sockets that already listen: two on loopback,
+    errand_fd: int
+    public_fd: int | None = None  # and one for other hosts.
     script: str
     muster: Muster
     folder: str | None = None  # Known once an earlier coordinator has claimed it.

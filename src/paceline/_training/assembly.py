@@ -44,7 +44,7 @@ def assemble(
     arguments.check_model(model)
     seat = Seat(model)
     parsed = parse_settings({**settings, **seat.flags})
-    folder, resume = seat.folder(dir_, resume)
+    folder, resume = seat.folder(dir_, resume, parsed)
     epochs, accumulate = (
         arguments.count("epochs", epochs),
         arguments.count("accumulate", accumulate),

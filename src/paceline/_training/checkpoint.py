@@ -7,10 +7,7 @@ checkpoints/000000042-epoch/
     SHA256SUMS
 """
 
-import hashlib
 import json
-import os
-import secrets
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,30 +19,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from paceline._folder import checkpoint_path, checkpoints_in
+from paceline import _shelf
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import Recipe
 from paceline._protocol.jsonable import jsonable
 from paceline._protocol.messages import SaveReason
 from paceline._protocol.progress import Progress
 from paceline._protocol.sums import Metrics
+from paceline._shelf import MANIFEST, MAX_MANIFEST_BYTES, MODEL, TRAINING, Damaged
 from paceline._training import trees
 
 FORMAT = 1
-MAX_MANIFEST_BYTES = 64 * 2**20
 
-_MODEL, _TRAINING, _MANIFEST, _SUMS = (
-    "model.safetensors",
-    "training.safetensors",
-    "checkpoint.json",
-    "SHA256SUMS",
-)
 _PARTS = ("weights", "optimizers", "schedule", "state", "module_state", "random")
-_SUMMED = (_MANIFEST, _MODEL, _TRAINING)
-
-
-class Damaged(Exception):
-    """The files are not what was written."""
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -106,33 +92,24 @@ def snapshot(
 
 def write(snapshot: Snapshot, folder: Path, keep: int) -> Path:
     """The checkpoint appears whole or not at all. Raises `OSError`."""
-    round_ = snapshot.manifest.progress.round
-    path = checkpoint_path(folder, round_, snapshot.manifest.reason)
-    draft = path.with_name(f".{round_}.{secrets.token_hex(4)}.draft")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft.mkdir()
-    try:
-        _write_files(snapshot, draft)
-        _publish(draft, path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    _sync(path.parent)
-    _prune(folder, round_, keep)
-    return path
+    round_, reason = snapshot.manifest.progress.round, snapshot.manifest.reason
+    with _shelf.drafting(folder, round_, reason) as draft:
+        write_files(snapshot, draft)
+        return _shelf.shelve(draft, round_, reason, keep)
 
 
 def read(path: Path, device: torch.device) -> tuple[Manifest, dict[str, Any]]:
     """Raises `Damaged`, or `UsageError` for a format from a later release."""
     try:
-        _verify(path)
-        raw = json.loads((path / _MANIFEST).read_bytes())
+        _shelf.verify(path)
+        raw = json.loads((path / MANIFEST).read_bytes())
         if raw["format"] > FORMAT:
             raise UsageError(
                 f"{path} has format {raw['format']}, and this Paceline reads up to {FORMAT}; "
                 "upgrade Paceline"
             )
         manifest = msgspec.convert(raw, Manifest, strict=False)
-        model, training = load_file(path / _MODEL), load_file(path / _TRAINING)
+        model, training = load_file(path / MODEL), load_file(path / TRAINING)
         tensors = [
             model[home].clone() if isinstance(home, str) else _typed(training[str(number)], *home)
             for number, home in enumerate(manifest.tensors)
@@ -156,74 +133,18 @@ def _typed(raw: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
     return (raw.clone().view(dtype) if raw.numel() else raw.new_empty(0, dtype=dtype)).view(shape)
 
 
-def _write_files(snapshot: Snapshot, draft: Path) -> None:
+def write_files(snapshot: Snapshot, draft: Path) -> None:
     text = json.dumps(jsonable(snapshot.manifest))
     if len(text) > MAX_MANIFEST_BYTES:
         raise OSError(
-            f"{_MANIFEST} would be over {MAX_MANIFEST_BYTES:,} bytes; use tensors in state"
+            f"{MANIFEST} would be over {MAX_MANIFEST_BYTES:,} bytes; use tensors in state"
         )
-    (draft / _MANIFEST).write_text(text)
+    (draft / MANIFEST).write_text(text)
     try:
-        save_file(snapshot.model, draft / _MODEL, metadata={"format": "pt"})
-        save_file(snapshot.training, draft / _TRAINING)
+        save_file(snapshot.model, draft / MODEL, metadata={"format": "pt"})
+        save_file(snapshot.training, draft / TRAINING)
     except SafetensorError as error:
         raise OSError(str(error)) from None
-    (draft / _SUMS).write_text("".join(_sum_line(draft / name) for name in _SUMMED))
-    for name in (_MODEL, _TRAINING):
-        shutil.copymode(draft / _MANIFEST, draft / name)
-    for name in (*_SUMMED, _SUMS, ""):
-        _sync(draft / name)
-
-
-def _publish(draft: Path, path: Path) -> None:
-    """Workers that lose their coordinator all write the same checkpoint, and the first stands."""
-    try:
-        draft.rename(path)
-    except OSError:
-        if not path.exists():
-            raise
-        try:
-            _verify(path)
-        except (OSError, Damaged):
-            shutil.rmtree(path)
-            draft.rename(path)
-
-
-def _verify(path: Path) -> None:
-    if (path / _MANIFEST).stat().st_size > MAX_MANIFEST_BYTES:
-        raise Damaged(f"{_MANIFEST} is over the limit of {MAX_MANIFEST_BYTES:,} bytes")
-    with (path / _SUMS).open(errors="replace") as sums:
-        lines = sums.read(1024).splitlines(keepends=True)
-    for name in _SUMMED:
-        if _sum_line(path / name) not in lines:
-            raise Damaged(f"{name} does not match its checksum")
-
-
-def _sum_line(path: Path) -> str:
-    with path.open("rb") as file:
-        return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n"
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
-
-
-def _prune(folder: Path, round_: int, keep: int) -> None:
-    """Later rounds are left alone: they are damaged, or another worker has just written them."""
-    ours = [(number, path) for number, path in checkpoints_in(folder) if number <= round_]
-    for number, path in ours[keep:]:
-        # Hidden first, so that a kill cannot leave half a checkpoint under a good name.
-        doomed = path.with_name(f".{number}.{secrets.token_hex(4)}.draft")
-        try:
-            path.rename(doomed)
-        except FileNotFoundError:
-            continue
-    oldest_kept = ours[:keep][-1][0] if ours else 0
-    for draft in (folder / "checkpoints").glob(".*.draft"):
-        number_text = draft.name.split(".")[1]
-        if number_text.isdigit() and int(number_text) < oldest_kept:
-            shutil.rmtree(draft, ignore_errors=True)
+    _shelf.write_sums(draft)
+    for name in (MODEL, TRAINING):
+        shutil.copymode(draft / MANIFEST, draft / name)

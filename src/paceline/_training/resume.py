@@ -5,12 +5,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from paceline._folder import checkpoints_in
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import Job, recipe_differences
 from paceline._protocol.progress import Progress
+from paceline._shelf import Damaged
 from paceline._training import checkpoint, randomness
 from paceline._training.replica import Replica
+from paceline._training.stores import Store
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,14 @@ class Findings:
     damage: tuple[str, ...] = ()
 
 
-def resume(replica: Replica, job: Job) -> Findings:
+def resume(replica: Replica, job: Job, store: Store) -> Findings:
     """Load the newest sound checkpoint, if there is one."""
     damage = []
-    for _, path in checkpoints_in(Path(job.dir)) if job.dir else ():
+    for path in store.checkpoints(job.dir) if job.dir else ():
         try:
-            manifest, parts = checkpoint.read(path, replica.weights.device)
-        except checkpoint.Damaged as error:
+            with store.at_hand(path) as files:
+                manifest, parts = checkpoint.read(files, replica.weights.device)
+        except Damaged as error:
             damage.append(f"checkpoint {path} is damaged: {error}")
             continue
         _check_same_job(job, manifest, path)

@@ -274,7 +274,8 @@ class Run(Watching):
     def _open(self, cleanup: contextlib.ExitStack) -> None:
         seat, job, replica = self._seat, self._job, self._replica
         worker = seat.take()
-        found = resume(replica, job) if job.resume and not seat.joiner else Findings()
+        resumes = job.resume and not seat.joiner
+        found = resume(replica, job, seat.store(job.settings)) if resumes else Findings()
         feed = Feed(self._loader, job.recipe.data.batch_size, seat.device)
         standing = m.Standing(
             progress=None if seat.joiner else replica.progress,
@@ -283,11 +284,18 @@ class Run(Watching):
         )
         lookahead = -(-feed.prefetch // job.recipe.accumulate)
         sensors = Sensors(lambda: seat.device.index if seat.device.type == "cuda" else None)
-        hardware = sensors.hardware()
-        hello = m.Hello(worker, job, standing, lookahead, found.notes, found.damage, hardware)
-        self._session = session = Session(
-            replica, job, seat.rank, seat.connector(hello), sensors=sensors, alone=seat.alone
+        hello = m.Hello(
+            worker,
+            job,
+            standing,
+            lookahead,
+            notes=found.notes,
+            damage=found.damage,
+            hardware=sensors.hardware(),
+            route=seat.route,
+            script=seat.script_digest,
         )
+        self._session = session = Session(replica, job, seat, seat.connector(hello), sensors)
         rollups = ChainMap(self._rollups, launched.rollups)
         self._loop = Loop(job, replica, session, feed, seat.rank, Meter(rollups))
         self._evaluator = Evaluator(replica, session, seat.rank, rollups)

@@ -9,16 +9,20 @@ from paceline._protocol.job import Job
 from paceline._protocol.messages import Save, Saved, SaveReason
 from paceline._training import checkpoint, randomness
 from paceline._training.replica import Replica
+from paceline._training.stores import Store
 
 
 class Saver:
     """One write runs at a time. A checkpoint that still waits for its turn gives way to a newer
     one, so a slow disk costs neither training time nor more than two copies in memory."""
 
-    def __init__(self, replica: Replica, job: Job, answer: Callable[[Saved], None]) -> None:
+    def __init__(
+        self, replica: Replica, job: Job, store: Store, answer: Callable[[Saved], None]
+    ) -> None:
         self.folder: Path | None = None
         self._replica = replica
         self._job = job
+        self._store = store
         self._answer = answer
         self._lock = threading.Lock()
         self._next: tuple[Save, checkpoint.Snapshot] | None = None
@@ -44,11 +48,15 @@ class Saver:
                 self._writer.start()
 
     def save_now(self, reason: SaveReason) -> Saved:
-        save = Save(0, reason)
+        """Without a coordinator, and so on this host."""
+        assert self.folder is not None
+        save, folder = Save(0, reason), self._store.refuge(self.folder)
+        round_ = self._replica.progress.round
         try:
-            return self._write(save, self._snapshot(reason))
+            checkpoint.write(self._snapshot(reason), folder, self._job.settings.keep_checkpoints)
         except Exception as error:
-            return self._outcome(save, self._replica.progress.round, error)
+            return self._outcome(save, round_, error, folder)
+        return self._outcome(save, round_, None, folder)
 
     def wait(self, timeout_s: float) -> None:
         if writer := self._writer:
@@ -81,13 +89,15 @@ class Saver:
         assert self.folder is not None
         round_ = snapshot.manifest.progress.round
         try:
-            checkpoint.write(snapshot, self.folder, self._job.settings.keep_checkpoints)
+            self._store.write(snapshot, self.folder, self._job.settings.keep_checkpoints)
         except Exception as error:
             return self._outcome(save, round_, error)
         return self._outcome(save, round_, None)
 
-    def _outcome(self, save: Save, round_: int, error: Exception | None) -> Saved:
+    def _outcome(
+        self, save: Save, round_: int, error: Exception | None, folder: Path | None = None
+    ) -> Saved:
         assert self.folder is not None
-        path = checkpoint_path(self.folder, round_, save.reason)
+        path = checkpoint_path(folder or self.folder, round_, save.reason)
         why = None if error is None else getattr(error, "strerror", "") or str(error) or repr(error)
         return Saved(save.request, round_, save.reason, str(path), why)

@@ -1,6 +1,7 @@
 """Where this process sits: under a launcher, or alone."""
 
 import functools
+import hashlib
 import os
 import shlex
 import socket
@@ -13,13 +14,19 @@ import torch
 from torch import nn
 
 from paceline._exchange.groups import nccl_identity
-from paceline._folder import checkpoints_in, newest_run, script_name
+from paceline._folder import checkpoints_in, script_name
 from paceline._monitor.terminal import Terminal
+from paceline._protocol.errands import Attach
 from paceline._protocol.errors import UsageError
-from paceline._protocol.messages import Hello, Worker
+from paceline._protocol.messages import Hello, Route, Worker
+from paceline._protocol.settings import Settings
 from paceline._protocol.ticket import TICKET_VARIABLE, Ticket
+from paceline._training.stores import Distant, Nearby, Store
+from paceline._transport import dial
+from paceline._transport.courier import Courier
 from paceline._transport.link import Link, Listener, LocalLink, SocketLink
 
+_ATTACH_S = 30.0
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
@@ -45,10 +52,13 @@ class Seat:
         self.flags = ticket.door.flags if ticket else {}
         self.joiner = ticket is not None and ticket.joiner
         self.alone = ticket is None
+        self._outpost = ticket.outpost if ticket else None
+        self.route = self._outpost.route if self._outpost else Route()
+        self.script_digest = _script_digest() if ticket else None
         self.device = _check(torch.device(ticket.device)) if ticket else _best_device(model)
 
     def folder(
-        self, dir_: str | os.PathLike[str] | None, resume: bool | None
+        self, dir_: str | os.PathLike[str] | None, resume: bool | None, settings: Settings
     ) -> tuple[str | None, bool]:
         """The run folder, if any is named, and whether to resume. A flag wins over a keyword, and
         that over the environment."""
@@ -59,9 +69,21 @@ class Seat:
             )
         asked = (ticket and ticket.dir) or dir_ or os.environ.get("PACELINE_DIR")
         resume = bool(ticket and ticket.resume) or (_env_resume() if resume is None else resume)
-        if not asked and resume:
-            asked = newest_run(Path(ticket.home) if ticket else Path.cwd(), self._script)
-        return str(Path(asked).expanduser().resolve()) if asked else None, resume
+        return self.store(settings).locate(
+            os.fspath(asked) if asked else None, resume=resume
+        ), resume
+
+    def store(self, settings: Settings) -> Store:
+        ticket = self._ticket
+        home = Path(ticket.home) if ticket else Path.cwd()
+        if ticket and ticket.outpost:
+            return Distant(Courier(ticket.door, settings.stall_timeout), home, ticket.outpost.spool)
+        return Nearby(home, self._script)
+
+    def attach(self, attach: Attach) -> socket.socket:
+        """Take a place in the hub."""
+        assert self._ticket is not None
+        return dial.Errand(self._ticket.door, attach, _ATTACH_S).socket
 
     def take(self) -> Worker:
         if self._ticket and Seat._taken:
@@ -72,7 +94,8 @@ class Seat:
         Seat._taken = True
         gpu = nccl_identity(self.device)
         label = self._ticket.label if self._ticket else str(self.device)
-        return Worker(self.rank, socket.gethostname(), os.getpid(), label, gpu)
+        host = self._outpost.host if self._outpost else socket.gethostname()
+        return Worker(self.rank, host, os.getpid(), label, gpu)
 
     def connector(self, hello: Hello) -> Callable[[Listener], Link]:
         ticket = self._ticket
@@ -91,6 +114,14 @@ class Seat:
             command = shlex.join([Path(sys.executable).name, *sys.orig_argv[1:]])
             settings = f"PACELINE_DIR={shlex.quote(str(folder))} PACELINE_RESUME=1"
             self._terminal.warn(f"to resume: {settings} {command}")
+
+
+def _script_digest() -> str | None:
+    try:
+        # A checkout on another system may have other line ends, and is the same script.
+        return hashlib.sha256(Path(sys.argv[0]).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    except (OSError, IndexError):
+        return None
 
 
 def _env_resume() -> bool:

@@ -7,7 +7,8 @@ from pathlib import Path
 from types import FrameType
 
 from paceline._exchange.distributed import DistributedExchange
-from paceline._exchange.interface import Abandoned, Exchange, ExchangeError
+from paceline._exchange.hub import HubExchange
+from paceline._exchange.interface import Abandoned, Exchange, ExchangeError, Unreachable
 from paceline._monitor.pulse import Diary, Pulses
 from paceline._monitor.sensors import Sensors
 from paceline._protocol import messages as m
@@ -20,6 +21,7 @@ from paceline._training import transfer
 from paceline._training.inbox import Inbox, Item, Orphaned
 from paceline._training.replica import Replica
 from paceline._training.saver import Saver
+from paceline._training.seat import Seat
 from paceline._training.unwinding import may_be_raising
 from paceline._transport.link import Link, Listener
 
@@ -35,33 +37,33 @@ class Session:
         self,
         replica: Replica,
         job: Job,
-        rank: int,
+        seat: Seat,
         connect: Callable[[Listener], Link],
-        *,
         sensors: Sensors,
-        alone: bool,
     ) -> None:
-        self.inbox = Inbox(job.settings.stall_timeout, evictable=not alone)
-        self.cohort = m.Cohort(size=1, primary=rank)
+        self.inbox = Inbox(job.settings.stall_timeout, evictable=not seat.alone)
+        self.cohort = m.Cohort(size=1, primary=seat.rank)
         self.stop = False
         self.save = False
         self.left_epoch: int | None = None
         self.dismissal: m.Dismiss | None = None
         self.error: BaseException | None = None  # Once set, every further call raises it.
         self._replica = replica
-        self._rank = rank
+        self._rank = seat.rank
         self._timeout_s = job.settings.stall_timeout
         self._link = connect(self)
         self.diary = Diary("peers")
         self.pulses = Pulses(self.diary, sensors, self._link.send)
-        self._saver = Saver(replica, job, self._link.send)
-        self._exchange: Exchange = DistributedExchange(
+        self._saver = Saver(replica, job, seat.store(job.settings), self._link.send)
+        self._direct = DistributedExchange(
             replica.weights.device,
             job.settings.exchange_timeout,
-            local_host=lambda: self._link.local_host,
+            route=seat.route,
             publish=self._link.send,
             superseded=self.inbox.has_command,
         )
+        self._hub = HubExchange(seat.attach, self.inbox.has_command)
+        self._exchange: Exchange = self._direct
         self._staged: Callable[[], None] | None = None
         self._has_window = False  # The module holds uncommitted training,
         self._has_edits = False  # or uncommitted edits.
@@ -146,7 +148,8 @@ class Session:
         if patient:
             self._saver.wait(self._timeout_s)
         self._link.close()
-        self._exchange.close()
+        self._direct.close()
+        self._hub.close()
 
     def on_message(self, message: m.ToWorker) -> None:
         match message:
@@ -155,7 +158,7 @@ class Session:
             case m.Welcome(folder):
                 self._saver.folder = Path(folder)
             case m.Publish():
-                self._exchange.on_publish(message)
+                self._direct.on_publish(message)
             case m.Save(at_once=True):
                 threading.Thread(target=self._saver.save, args=(message,), daemon=True).start()
             case _:
@@ -243,6 +246,7 @@ class Session:
         try:
             if self.inbox.has_command():
                 raise Abandoned
+            self._exchange = self._hub if command.group.backend == "hub" else self._direct
             self._exchange.enter(command.group)
             if isinstance(command, m.Reduce):
                 self._staged = self._reduce(command)
@@ -250,7 +254,10 @@ class Session:
                 self._staged = self._transfer(command)
         except (Abandoned, ExchangeError) as error:
             self._replica.weights.drop_scratch()
-            if isinstance(error, ExchangeError):
+            if isinstance(error, Unreachable):
+                addresses = error.ours, error.theirs
+                self._link.send(m.CutOff(command.exchange, error.peer, *addresses, str(error)))
+            elif isinstance(error, ExchangeError):
                 self._link.send(m.Broken(command.exchange, str(error)))
         else:
             self._link.send(m.Done(command.exchange))

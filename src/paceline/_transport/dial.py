@@ -1,35 +1,60 @@
-"""The worker's end of one connection to a coordinator."""
+"""The worker's end of one connection to a coordinator, or to the relay that stands for it."""
 
 import contextlib
+import os
 import select
 import socket
 import time
+import weakref
+from typing import IO, cast
 
+from paceline._protocol import errands
 from paceline._protocol.messages import ToCoordinator, ToWorker
 from paceline._protocol.ticket import Door
-from paceline._transport import frames
+from paceline._transport import frames, pipe
 
 
-class Connection:
+class _Dialled:
     """Every method may raise `OSError` or `PeerError`, after which it must be closed."""
 
-    def __init__(self, door: Door, timeout_s: float) -> None:
-        self._socket = socket.create_connection((door.host, door.port), timeout_s)
+    def __init__(self, door: Door, port: int, timeout_s: float) -> None:
+        self.socket = socket.create_connection((door.host, port), timeout_s)
+        _sockets.add(self.socket)
         try:
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             handshake = frames.WorkerHandshake(door.secret, self._read(frames.CHALLENGE_BYTES))
-            self._socket.sendall(handshake.response)
+            self.socket.sendall(handshake.response)
             self._channel = handshake.finish(self._read(frames.VERDICT_BYTES))
         except BaseException:
-            self._socket.close()
+            self.socket.close()
             raise
-        self.local_host: str = self._socket.getsockname()[0]
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _read(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            data += self._some(count - len(data))
+        return data
+
+    def _some(self, most: int) -> bytes:
+        if data := self.socket.recv(most):
+            return data
+        raise ConnectionResetError("it closed the connection")
+
+
+class Connection(_Dialled):
+    """A control link."""
+
+    def __init__(self, door: Door, timeout_s: float) -> None:
+        super().__init__(door, door.port, timeout_s)
         self.heard_at = time.monotonic()
         self._poll = select.poll()
-        self._poll.register(self._socket, select.POLLIN)
+        self._poll.register(self.socket, select.POLLIN)
 
     def send(self, message: ToCoordinator) -> None:
-        self._socket.sendall(self._channel.pack(message))
+        self.socket.sendall(self._channel.pack(message))
 
     def receive(self, timeout_s: float) -> list[ToWorker]:
         """Whatever comes within the time, which may be nothing."""
@@ -42,18 +67,34 @@ class Connection:
     def interrupt(self) -> None:
         """Make a `receive` on another thread fail."""
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+
+class Errand(_Dialled):
+    """After the errand, the socket carries bare bytes. They never leave this host unprotected."""
+
+    def __init__(self, door: Door, errand: errands.Errand, timeout_s: float) -> None:
+        super().__init__(door, door.errand_port, timeout_s)
+        self._files = contextlib.ExitStack()
+        self.socket.sendall(pipe.pack(errand))
+
+    def as_file(self) -> IO[bytes]:
+        return cast(IO[bytes], self._files.enter_context(self.socket.makefile("rwb")))
 
     def close(self) -> None:
-        self._socket.close()
+        with contextlib.suppress(OSError):
+            self._files.close()
+        super().close()
 
-    def _read(self, count: int) -> bytes:
-        data = b""
-        while len(data) < count:
-            data += self._some(count - len(data))
-        return data
 
-    def _some(self, most: int) -> bytes:
-        if data := self._socket.recv(most):
-            return data
-        raise ConnectionResetError("it closed the connection")
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """A forked loader process that kept a socket open would hide this worker's death."""
+    for sock in list(_sockets):
+        if (fd := sock.detach()) >= 0:
+            os.close(fd)
+
+
+os.register_at_fork(after_in_child=_close_in_child)

@@ -10,6 +10,8 @@ size, so nothing that a stranger sends is parsed or sizes a buffer. After it, ea
     length (4 bytes), counter (8), MAC (32), payload
 
 with a key for each direction of each connection. Frames are authenticated, not encrypted.
+Between hosts they travel within TLS, which begins with the same handshake: there, the proofs also
+cover a binding to the certificate.
 """
 
 import hmac
@@ -44,10 +46,6 @@ class Refused(PeerError):
     def __init__(self, reason: str, verdict: bytes = b"") -> None:
         super().__init__(reason)
         self.reply = verdict + bytes(_MAC_BYTES) if verdict else b""
-
-
-def new_secret() -> bytes:
-    return secrets.token_bytes(32)
 
 
 class Channel(Generic[_In]):
@@ -94,14 +92,15 @@ class Channel(Generic[_In]):
 
 
 class CoordinatorHandshake:
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, secret: bytes, binding: bytes = b"") -> None:
         self._secret = secret
+        self._binding = binding
         self.challenge = _greeting()
 
     def accept(self, response: bytes) -> tuple[bytes, Channel[ToCoordinator]]:
         """Return the verdict to send, and the channel. Raises `Refused`."""
         greeting, proof = response[: _GREETING.size], response[_GREETING.size :]
-        keys = _Keys(self._secret, self.challenge + greeting)
+        keys = _Keys(self._secret, self.challenge + greeting + self._binding)
         if not hmac.compare_digest(proof, keys.worker_proof):
             raise Refused("it does not have this run's secret", _WRONG_SECRET)
         _, version, _ = _GREETING.unpack(greeting)
@@ -111,12 +110,12 @@ class CoordinatorHandshake:
 
 
 class WorkerHandshake:
-    def __init__(self, secret: bytes, challenge: bytes) -> None:
+    def __init__(self, secret: bytes, challenge: bytes, binding: bytes = b"") -> None:
         magic, self._their_version, _ = _GREETING.unpack(challenge)
         if magic != _MAGIC:
             raise Refused("it is not a Paceline coordinator")
         greeting = _greeting()
-        self._keys = _Keys(secret, challenge + greeting)
+        self._keys = _Keys(secret, challenge + greeting + binding)
         self.response = greeting + self._keys.worker_proof
 
     def finish(self, verdict: bytes) -> Channel[ToWorker]:
@@ -124,7 +123,7 @@ class WorkerHandshake:
         if verdict[:1] == _WRONG_VERSION:
             raise Refused(_other_version(self._their_version))
         if not hmac.compare_digest(verdict, _ACCEPTED + self._keys.coordinator_proof):
-            raise Refused("wrong secret: this one belongs to another run")
+            raise Refused("wrong secret: this token belongs to another run")
         return Channel(self._keys.up, self._keys.down, ToWorker)
 
 

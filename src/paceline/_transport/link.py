@@ -1,10 +1,8 @@
 """A worker's link to its coordinator: over a socket, or within the process."""
 
 import contextlib
-import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Protocol
 
@@ -38,8 +36,6 @@ class Listener(Protocol):
 
 
 class Link(Protocol):
-    local_host: str
-
     def open(self) -> None: ...
 
     def send(self, message: m.ToCoordinator) -> None: ...
@@ -49,8 +45,6 @@ class Link(Protocol):
 
 class LocalLink:
     """For a script run alone: the same coordinator, called directly."""
-
-    local_host = ""
 
     def __init__(
         self, hello: m.Hello, listener: Listener, script: str, publish: Callable[[Record], None]
@@ -94,7 +88,6 @@ class SocketLink:
     """
 
     def __init__(self, hello: m.Hello, listener: Listener, door: Door) -> None:
-        self.local_host = ""
         self._hello = hello
         self._standing = hello.standing
         self._settings = hello.job.settings
@@ -104,7 +97,6 @@ class SocketLink:
         self._lock = threading.Lock()  # Guards the standing, and writes to the connection.
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="paceline-link", daemon=True)
-        _links.add(self)
 
     def open(self) -> None:
         self._thread.start()
@@ -129,11 +121,6 @@ class SocketLink:
         if self._thread.is_alive():
             self._thread.join(1.0)
 
-    def drop_in_child(self) -> None:
-        """A forked loader process that kept the socket open would hide this worker's death."""
-        if self._connection:
-            self._connection.close()
-
     def _run(self) -> None:
         while not self._closed.is_set() and (connection := self._connect()):
             with contextlib.suppress(OSError, PeerError):
@@ -143,12 +130,13 @@ class SocketLink:
                 connection.close()
 
     def _connect(self) -> Connection | None:
-        patience_s = max(_MIN_RECONNECT_S, self._settings.heartbeat_timeout)
-        since = time.monotonic()
-        where = f"the coordinator at {self._door.host}:{self._door.port}"
+        door, since = self._door, time.monotonic()
+        timeout_s = max(_MIN_RECONNECT_S, self._settings.heartbeat_timeout)
+        patience_s = self._settings.partition_s if door.beyond else timeout_s
+        where = f"the coordinator at {door.beyond or f'{door.host}:{door.port}'}"
         while not self._closed.is_set():
             try:
-                return Connection(self._door, patience_s)
+                return Connection(door, timeout_s)
             except Refused as error:
                 reason = f"{self._hello.worker} was refused by {where}: {error}"
                 self._listener.on_message(m.Dismiss(FAILED_STATUS, reason))
@@ -167,7 +155,6 @@ class SocketLink:
 
     def _converse(self, connection: Connection) -> None:
         with self._lock:
-            self.local_host = connection.local_host
             self._connection = connection
             try:
                 connection.send(replace(self._hello, standing=self._standing))
@@ -189,14 +176,3 @@ class SocketLink:
                 beat_at = now + self._settings.heartbeat_interval_s
                 self.send(m.Heartbeat())
                 self._listener.on_heartbeat()
-
-
-_links: "weakref.WeakSet[SocketLink]" = weakref.WeakSet()
-
-
-def _drop_links_in_child() -> None:
-    for link in _links:
-        link.drop_in_child()
-
-
-os.register_at_fork(after_in_child=_drop_links_in_child)

@@ -1,26 +1,30 @@
-"""Values on a pipe between a launcher and its own children, which need no authentication."""
+"""Values on a pipe that needs no authentication, or has had it."""
 
 import struct
 from typing import IO, Any
 
 import msgspec
 
-_LENGTH = struct.Struct("!I")
+LENGTH = struct.Struct("!I")
+
+
+def pack(value: object) -> bytes:
+    payload = msgspec.msgpack.encode(value)
+    return LENGTH.pack(len(payload)) + payload
 
 
 def write(pipe: IO[bytes], value: object) -> None:
-    payload = msgspec.msgpack.encode(value)
-    pipe.write(_LENGTH.pack(len(payload)) + payload)
+    pipe.write(pack(value))
     pipe.flush()
 
 
 def read(pipe: IO[bytes], kind: Any) -> Any:
     """The next value. Raises `EOFError` when the writer is gone."""
-    (length,) = _LENGTH.unpack(_exactly(pipe, _LENGTH.size))
-    return msgspec.msgpack.decode(_exactly(pipe, length), type=kind)
+    (length,) = LENGTH.unpack(exactly(pipe, LENGTH.size))
+    return msgspec.msgpack.decode(exactly(pipe, length), type=kind)
 
 
-def _exactly(pipe: IO[bytes], count: int) -> bytes:
+def exactly(pipe: IO[bytes], count: int) -> bytes:
     data = pipe.read(count)
     if len(data) < count:
         raise EOFError

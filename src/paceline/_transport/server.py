@@ -23,6 +23,8 @@ from paceline._protocol.messages import ToCoordinator, ToWorker
 from paceline._protocol.records import Record, Round, Vitals
 from paceline._protocol.ticket import Brief
 from paceline._transport import frames, pipe
+from paceline._transport.depot import Depot
+from paceline._transport.gate import Gate
 from paceline._transport.station import Station
 
 FromLauncher = e.Exited | e.Halt | e.Trouble
@@ -110,6 +112,7 @@ class Server:
             brief.script,
             self._publish,
             door=brief.door,
+            public=brief.public_fd is not None,
             folder=brief.folder,
             dashboard=brief.dashboard,
         )
@@ -119,9 +122,10 @@ class Server:
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(_crash)
         threading.Thread(target=self._read_orders, args=(orders, loop), daemon=True).start()
+        self._open_the_gate(loop)
         await loop.create_server(
             lambda: _Connection(self, next(self._links), self._brief.door.secret),
-            sock=socket.socket(fileno=self._brief.listener_fd),
+            sock=socket.socket(fileno=self._brief.control_fd),
             backlog=socket.SOMAXCONN,
         )
         while not self._launcher_is_gone or (self._trusted and not self._station.ended):
@@ -159,6 +163,19 @@ class Server:
         self._strangers.pop(link, None)
         if self._trusted.pop(link, None):
             self.handle(e.Closed(link))
+
+    def _open_the_gate(self, loop: asyncio.AbstractEventLoop) -> None:
+        def refused(text: str) -> None:
+            loop.call_soon_threadsafe(self.handle, e.Trouble("refused", text))
+
+        brief = self._brief
+        self._gate = Gate(
+            brief.door,
+            Depot(brief.script, lambda: self._station.folder),
+            local=socket.socket(fileno=brief.errand_fd),
+            public=None if brief.public_fd is None else socket.socket(fileno=brief.public_fd),
+            refused=refused,
+        )
 
     def _publish(self, record: Record | None) -> None:
         # A launcher that is suspended must not hold up the run. The log misses nothing.

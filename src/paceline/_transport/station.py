@@ -1,17 +1,22 @@
 """The coordinator with a clock, a run folder and a recorder: what its two shells share."""
 
 import contextlib
+import json
 import secrets
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from paceline._coordinator import events as e
 from paceline._coordinator.core import Coordinator
 from paceline._folder import RunFolder
 from paceline._monitor.recorder import Recorder
+from paceline._monitor.status import status_of
+from paceline._monitor.story import Story
 from paceline._monitor.terminal import Terminal
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, UsageError
-from paceline._protocol.messages import Describe, Hello
+from paceline._protocol.jsonable import jsonable
+from paceline._protocol.messages import Answer, Describe, Hello, Inquire, Reserved
 from paceline._protocol.records import Opened, Record, Started
 from paceline._protocol.ticket import Door
 
@@ -24,6 +29,7 @@ class Station:
         publish: Callable[[Record], None],
         *,
         door: Door | None = None,
+        public: bool = False,
         folder: str | None = None,
         dashboard: str | None = None,
     ) -> None:
@@ -33,6 +39,7 @@ class Station:
         self._script = script
         self._publish = publish
         self._door = door
+        self._public = public
         self._folder: RunFolder | None = None
         self._recorder: Recorder | None = None
         self._dashboard_was_asked_for = False
@@ -44,6 +51,11 @@ class Station:
     def ended(self) -> bool:
         return self._closed or self._coordinator.ended is not None
 
+    @property
+    def folder(self) -> Path | None:
+        folder = self._folder  # The gate's thread asks too.
+        return folder.path if folder else None
+
     def handle(self, event: e.Event) -> list[e.Send | e.Hangup]:
         """Pass on an event, deal with the records, and return what is left for the links."""
         match event:
@@ -53,7 +65,9 @@ class Station:
                 self._decide(self._claim(ours or job.dir, resume=job.resume, again=bool(ours)))
             case e.Received(message=Describe(dashboard=address)):
                 self._serve(address)
-        return self._decide(event)
+            case e.Received(link, Inquire()):
+                return [e.Send(link, Answer(self._status()))]
+        return [self._with_flags(effect) for effect in self._decide(event)]
 
     def close(self) -> None:
         if self._recorder:
@@ -69,13 +83,23 @@ class Station:
         try:
             self._folder = RunFolder.claim(path, self._script, resume=resume or again)
             if self._door and not again:
-                self._folder.open_door(self._door)
+                self._folder.open_door(self._door, public=self._public)
         except UsageError as error:
             return e.Halt(FAILED_STATUS if again else USAGE_STATUS, str(error))
         except OSError as error:
             return e.Halt(USAGE_STATUS, f"cannot write in {path or 'runs'}: {error.strerror}")
         self._recorder = Recorder(self._folder.path)
         return e.Housed(str(self._folder.path))
+
+    def _status(self) -> str:
+        with self._recorder.story() if self._recorder else contextlib.nullcontext(Story()) as story:
+            return json.dumps(jsonable(status_of(story, live=True)))
+
+    def _with_flags(self, effect: e.Send | e.Hangup) -> e.Send | e.Hangup:
+        """A joiner from another host has no other way to learn them."""
+        if isinstance(effect, e.Send) and isinstance(effect.message, Reserved) and self._door:
+            return e.Send(effect.link, Reserved(effect.message.ranks, self._door.flags))
+        return effect
 
     def _serve(self, address: int | str | None) -> None:
         if address is None or self._recorder is None or self._dashboard_was_asked_for:

@@ -1,0 +1,97 @@
+"""The exchange through the coordinator's hub, for which a worker only ever dials loopback."""
+
+import select
+import socket
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from paceline._exchange.interface import Abandoned, ExchangeError
+from paceline._exchange.staging import Staging
+from paceline._protocol.errands import STEP, Attach, Step
+from paceline._protocol.errors import PeerError
+from paceline._protocol.messages import Group
+
+_POLL_S = 0.02
+_SUMS = {torch.float32: Step.SUM_FLOAT32, torch.float64: Step.SUM_FLOAT64}
+
+Dial = Callable[[Attach], socket.socket]
+
+
+class HubExchange:
+    """`superseded` says whether the coordinator has moved on. It is polled during every wait."""
+
+    def __init__(self, dial: Dial, superseded: Callable[[], bool]) -> None:
+        self._dial = dial
+        self._superseded = superseded
+        self._group: Group | None = None
+        self._socket: socket.socket | None = None
+        self._staging = Staging()
+
+    def enter(self, group: Group) -> None:
+        if group == self._group:
+            return
+        self.close()
+        attach = Attach(
+            group=group.id,
+            size=group.size,
+            index=group.index,
+            members=1,
+            neighbours=group.neighbours,
+        )
+        try:
+            self._socket = self._dial(attach)
+        except (OSError, PeerError) as error:
+            raise ExchangeError(f"cannot reach the hub: {error}") from None
+        self._socket.setblocking(False)
+        self._group = group
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self._run(_SUMS[tensor.dtype], tensor)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        assert self._group is not None
+        self._run(Step.GIVE if source == self._group.index else Step.TAKE, tensor)
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._group = self._socket = None
+
+    def _run(self, step: Step, tensor: Tensor) -> None:
+        if not tensor.numel():
+            return
+        staged = self._staging.on_host(tensor)
+        data = staged.view(-1).view(torch.uint8).numpy().data
+        try:
+            self._stream(STEP.pack(step, len(data)), data, step)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise ExchangeError(f"the link to the hub broke: {error.strerror}") from None
+            raise
+        if staged is not tensor and step != Step.GIVE:
+            tensor.copy_(staged)
+
+    def _stream(self, header: bytes, data: memoryview, step: Step) -> None:
+        """Send and receive at once. A sum overwrites only what has been sent already."""
+        sock = self._socket
+        assert sock is not None
+        unsent = [memoryview(header)] + [data] * (step != Step.TAKE)
+        # A giver gets its bytes back like everyone else, and they may be the live model's.
+        echo = memoryview(bytearray(min(len(data), 2**18))) if step == Step.GIVE else None
+        poll, received = select.poll(), 0
+        while received < len(data):
+            poll.register(sock, select.POLLIN | (select.POLLOUT if unsent else 0))
+            events = sum(event for _, event in poll.poll(_POLL_S * 1000))
+            if events & ~select.POLLOUT:
+                room = data[received:] if echo is None else echo[: len(data) - received]
+                if not (count := sock.recv_into(room)):
+                    raise ConnectionResetError(0, "a member has left")
+                received += count
+            if events & select.POLLOUT:
+                unsent[0] = unsent[0][sock.send(unsent[0]) :]
+                unsent = [part for part in unsent if part]
+            if self._superseded():
+                raise Abandoned

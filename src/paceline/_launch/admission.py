@@ -1,0 +1,77 @@
+"""A run's token, and the address at which it admits other hosts."""
+
+import errno
+import os
+import re
+import secrets
+import socket
+from pathlib import Path
+
+from paceline._folder import TOKEN
+from paceline._protocol.errors import UsageError
+from paceline._protocol.ticket import Address
+
+TOKEN_VARIABLE = "PACELINE_TOKEN"
+
+_MIN_TOKEN, _MAX_TOKEN = 16, 1024
+_ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:/\s]+)):)?(?P<port>[0-9]{1,5})")
+
+
+def run_secret() -> bytes:
+    """The user's own token, if they have set one, or else a new one."""
+    given = os.environ.get(TOKEN_VARIABLE)
+    return _checked(given, TOKEN_VARIABLE) if given else secrets.token_hex(32).encode()
+
+
+def given_secret(file: Path | None) -> bytes:
+    """For reaching a run on another host."""
+    if file is None:
+        if given := os.environ.get(TOKEN_VARIABLE):
+            return _checked(given, TOKEN_VARIABLE)
+        raise UsageError(
+            f"a run on another host needs its token, which is the file {TOKEN} in the run's "
+            f"folder; pass a copy as --token-file, or set {TOKEN_VARIABLE}"
+        )
+    try:
+        with file.expanduser().open("rb") as opened:
+            data = opened.read(4 * _MAX_TOKEN)
+        marked = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+        return _checked(data.decode("utf-16" if marked else "utf-8-sig"), str(file))
+    except (OSError, UnicodeError) as error:
+        why = error.strerror if isinstance(error, OSError) else "it is not text"
+        raise UsageError(f"cannot read the token in {file}: {why}") from None
+
+
+def parse_address(text: str) -> Address | None:
+    """HOST:PORT, or a bare port, for which the host is empty."""
+    match = _ADDRESS.fullmatch(text.strip())
+    if match is None or int(match["port"]) > 65535:
+        return None
+    return Address(match["v6"] or match["name"] or "", int(match["port"]))
+
+
+def listen_on(address: Address) -> socket.socket:
+    both = not address.host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (address.host, address.port),
+            family=family,
+            dualstack_ipv6=both,
+            backlog=socket.SOMAXCONN,
+        )
+    except (OSError, UnicodeError) as error:
+        in_use = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
+        why = "the port is in use; choose another" if in_use else error
+        where = address if address.host else f"port {address.port}"
+        raise UsageError(f"cannot listen on {where}: {why}") from None
+
+
+def _checked(text: str, source: str) -> bytes:
+    token = text.strip()
+    if not re.fullmatch(rf"[!-~]{{{_MIN_TOKEN},{_MAX_TOKEN}}}", token):
+        raise UsageError(
+            f"{source} holds no token: one is {_MIN_TOKEN} to {_MAX_TOKEN} ASCII characters with "
+            "no space, such as `openssl rand -hex 32` prints"
+        )
+    return token.encode()

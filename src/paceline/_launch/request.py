@@ -1,0 +1,24 @@
+"""What a command line, or a call of `paceline.launch`, has asked for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from paceline._launch.devices import Device
+from paceline._protocol.ticket import Address
+
+if TYPE_CHECKING:
+    from paceline._cluster.spec import Cluster
+
+
+@dataclass(frozen=True)
+class Launch:
+    script: str
+    arguments: tuple[str, ...]
+    devices: tuple[Device, ...] = ()  # On this host. A cluster has none but its own.
+    flags: Mapping[str, str] = field(default_factory=dict)
+    dir: str | None = None
+    resume: bool = False
+    max_restarts: int = 0
+    cluster: "Cluster | None" = None
+    listen: Address | None = None  # For other hosts. An empty host is every interface.

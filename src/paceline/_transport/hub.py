@@ -1,0 +1,111 @@
+"""Sums tensors as they stream through. A relay and the coordinator each run one of these.
+
+    worker ─┐
+    worker ─┴─ relay ─┐
+    worker ─── relay ─┴─ coordinator
+
+A node holds one chunk of the sum at a time, and reads on only when that has gone out. It knows
+nothing of faults: when any link breaks it closes all, and the coordinator forms a new group.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from paceline._protocol.errands import STEP, Attach, Step
+from paceline._protocol.errors import PeerError
+from paceline._transport.streams import CHUNK_BYTES, Stream, first_of
+
+_DTYPES = {Step.SUM_FLOAT32: "<f4", Step.SUM_FLOAT64: "<f8"}
+
+Dial = Callable[[Attach], Awaitable[Stream]]
+_Sink = Callable[[bytes | memoryview], Awaitable[None]]
+
+
+@dataclass
+class _Group:
+    id: int
+    links: dict[Stream, Attach] = field(default_factory=dict)
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Hub:
+    """`upstream` is how a relay reaches the coordinator's, which itself has none."""
+
+    def __init__(self, upstream: Dial | None = None) -> None:
+        self._upstream = upstream
+        self._group = _Group(0)
+
+    async def attach(self, link: Stream, attach: Attach) -> None:
+        """Returns when the group is over, and the link is to be closed."""
+        if attach.group > self._group.id:
+            # The coordinator runs one exchange at a time, so only the newest group matters.
+            self._group.over.set()
+            self._group = _Group(attach.group)
+        group = self._group
+        if attach.group < group.id or group.over.is_set():
+            return
+        group.links[link] = attach
+        members = sum(each.members for each in group.links.values())
+        if members == (attach.neighbours if self._upstream else attach.size):
+            try:
+                await first_of(self._run(group, members), _wait(group.over))
+            finally:
+                group.over.set()
+        await group.over.wait()
+
+    async def _run(self, group: _Group, members: int) -> None:
+        links = sorted(group.links, key=lambda link: group.links[link].index)
+
+        async def hand_down(data: bytes | memoryview) -> None:
+            # All get it before any can have read it, so one that then leaves cuts nobody short.
+            for link in links:
+                link.writer.write(data)
+            for link in links:
+                await link.writer.drain()
+
+        async def copy_down(source: Stream) -> None:
+            while data := await source.reader.read(CHUNK_BYTES):
+                await hand_down(data)
+
+        if self._upstream is None or members == group.links[links[0]].size:
+            await _fold(links, hand_down, announce=False)
+            return
+        upstream = await self._upstream(replace(group.links[links[0]], members=members))
+        with contextlib.closing(upstream):
+            await first_of(_fold(links, upstream.send, announce=True), copy_down(upstream))
+
+
+async def _fold(links: Sequence[Stream], sink: _Sink, *, announce: bool) -> None:
+    """Do for these links, step after step, what one link with all their workers would do."""
+    while True:
+        steps = [STEP.unpack(await link.reader.readexactly(STEP.size)) for link in links]
+        step, size_bytes = min(steps)
+        if any(size != size_bytes or (step in _DTYPES and kind != step) for kind, size in steps):
+            raise PeerError("the members of a group are out of step")
+        if announce:
+            await sink(STEP.pack(step, size_bytes))
+        senders = [link for link, (kind, _) in zip(links, steps, strict=True) if kind != Step.TAKE]
+        for start in range(0, size_bytes if senders else 0, CHUNK_BYTES):
+            await sink(await _sum(senders, min(CHUNK_BYTES, size_bytes - start), step))
+
+
+async def _sum(senders: Sequence[Stream], count: int, step: Step) -> bytes | memoryview:
+    first = await senders[0].reader.readexactly(count)
+    if len(senders) == 1:
+        return first
+    import numpy  # Most runs never use the hub, and the launcher should start quickly.
+
+    total = numpy.frombuffer(first, _DTYPES[step]).copy()
+    for link in senders[1:]:
+        chunk = numpy.frombuffer(await link.reader.readexactly(count), total.dtype)
+        with numpy.errstate(all="ignore"):  # The workers judge what is not finite.
+            total += chunk
+    return total.data.cast("B")
+
+
+async def _wait(event: asyncio.Event) -> None:
+    await event.wait()
