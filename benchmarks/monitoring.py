@@ -95,7 +95,7 @@ def _open_times(report):
             browser = playwright.chromium.launch(
                 executable_path=shutil.which("chromium"), args=flags
             )
-            page = browser.new_page(viewport={"width": 1400, "height": 900})
+            page = browser.new_page(viewport={"width": 1400, "height": 1600})
             began = time.perf_counter()
             page.goto(report.as_uri())
             page.wait_for_selector("body[data-ready=true]")

@@ -1,6 +1,8 @@
 """Simulated all-reduces and broadcasts. Each member gets its result at a moment of its own."""
 
-from paceline._protocol.messages import Reduce
+import itertools
+
+from paceline._protocol.messages import CutOff, Reduce
 
 
 class Collectives:
@@ -8,6 +10,7 @@ class Collectives:
         self.backends = []  # Of each collective that was begun.
         self.stalls = lambda command: False
         self.fails = lambda command: False
+        self.cannot_reach = lambda worker, peer: False
         self._world = world
         self._open = {}
 
@@ -22,7 +25,14 @@ class Collectives:
         parts = [entered[index] for index in range(command.group.size)]
         members = [part[0] for part in parts]
         failed = self.fails(command)
-        for member, own, *_ in parts:
+        pairs = itertools.product(members, range(len(members)))
+        direct = command.group.backend != "hub"
+        cut_off = [(m, i) for m, i in pairs if direct and self.cannot_reach(m, members[i])]
+        for member, index in cut_off:
+            addresses = (each.script.route(each).address for each in (member, members[index]))
+            report = CutOff(command.exchange, index, *addresses, "no answer")
+            self._world.later(1, self._finish, member, command, [], report, owner=member)
+        for member, own, *_ in parts if not cut_off else ():
             result = _reduced(parts) if isinstance(own, Reduce) else _received(parts, own)
             delay_s = self._world.exchange_s * self._world.rng.uniform(0.9, 1.1)
             result = "a simulated fault" if failed else result

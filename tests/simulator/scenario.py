@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from paceline._protocol.job import Data, Job, Recipe
+from paceline._protocol.messages import Route
 from paceline._protocol.settings import parse_settings
 
 
@@ -34,5 +35,6 @@ class Script:
     save_s: Callable = lambda worker: 0.05
     drift: Callable = lambda worker: 0.01
     gpu: Callable = lambda worker: None
+    route: Callable = lambda worker: Route()
     validation_batches: int = 23
     lookahead: int = 0

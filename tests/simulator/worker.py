@@ -49,7 +49,13 @@ class SimWorker:
         return self.world.now
 
     def hello(self):
-        return m.Hello(self.identity, self.job, self.standing, self.script.lookahead)
+        return m.Hello(
+            self.identity,
+            self.job,
+            self.standing,
+            self.script.lookahead,
+            route=self.script.route(self),
+        )
 
     def send(self, message):
         self.standing = standing.after(self.standing, message)
@@ -214,7 +220,9 @@ class SimWorker:
                 return
             yield None
         result = self.results.pop(command.exchange)
-        if isinstance(result, str):
+        if isinstance(result, m.CutOff):
+            self.send(result)
+        elif isinstance(result, str):
             self.send(m.Broken(command.exchange, result))
         else:
             self._staged = result

@@ -28,7 +28,6 @@ AlertKind = Literal[
     "log",
     "dashboard",
     "script",
-    "host",
     "overflow",
 ]
 

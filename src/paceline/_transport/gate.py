@@ -40,6 +40,9 @@ class Gate:
             self._context, self._binding = tls.server_context()
             self._background.start(self._porter.accept(public, self._from_another_host))
 
+    def close(self) -> None:
+        self._background.close()
+
     async def _from_this_host(self, sock: socket.socket) -> None:
         with contextlib.closing(await stream_on(sock)) as link:
             tune(sock)
