@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from paceline._launch import orders as o
 from paceline._launch import outpost, reaper, shell
 from paceline._launch.bootstrap import Failure
@@ -26,6 +28,7 @@ from paceline._transport import pipe
 
 _BEAT_S = 1.0
 _POLL_S = 0.1
+_RESCUE_S = 20.0  # For workers without a coordinator to save on this host.
 _MAX_UNSENT = 64  # Pieces of output. Beyond it the workers wait, as they would on a full pipe.
 
 
@@ -72,6 +75,7 @@ class _Agent:
         self._assignment = assignment
         self._reports = reports
         self._stack = stack
+        self._relay = stack.enter_context(contextlib.ExitStack())
         self._launch, self._address = _prepare(assignment)
         self._workers: Workers | None = None
         self._unreachable: str | None = None
@@ -82,7 +86,8 @@ class _Agent:
         for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
             signal.signal(signum, lambda *_: self._news.put(None))
         threading.Thread(target=self._read, args=(orders,), daemon=True).start()
-        self._reports.send(o.Ready(tuple(device.label for device in self._launch.devices)))
+        labels = tuple(device.label for device in self._launch.devices)
+        self._reports.send(o.Ready(labels, o.Identity(os.getpid(), psutil.Process().create_time())))
         patience_s, heard_at = 2 * shell.GREETING_S, time.monotonic()
         while time.monotonic() < heard_at + patience_s:
             with contextlib.suppress(queue.Empty):
@@ -126,7 +131,7 @@ class _Agent:
         addresses, secret = outpost.candidates(given.approach), given.approach.secret
         relayed = outpost.relayed(addresses, secret, given.host, given.flags, self._address)
         try:
-            door, post = self._stack.enter_context(relayed)
+            door, post = self._relay.enter_context(relayed)
         except RunFailed as error:
             self._unreachable = (
                 f"{error}; set coordinator.host to an address that it can reach and open "
@@ -148,8 +153,14 @@ class _Agent:
         if self._workers is None:
             return
         self._workers.signal(signal.SIGTERM)
-        deadline = time.monotonic() + reaper.GRACE_S
-        while self._workers.running and time.monotonic() < deadline:
+        self._await_exits(self._workers, reaper.GRACE_S)
+        # Any that is left may be waiting for the coordinator. Refused, it stops and saves here.
+        self._relay.close()
+        self._await_exits(self._workers, _RESCUE_S)
+
+    def _await_exits(self, workers: Workers, patience_s: float) -> None:
+        deadline = time.monotonic() + patience_s
+        while workers.running and time.monotonic() < deadline:
             with contextlib.suppress(queue.Empty):
                 if isinstance(news := self._news.get(timeout=_POLL_S), WorkerExit):
                     self._take(news)
@@ -159,6 +170,22 @@ class _Agent:
             while True:
                 self._news.put(pipe.read(orders, o.Order))
         self._news.put(None)
+
+
+def _retire(former: o.Identity) -> None:
+    """Its workers would hold on to their ranks and their GPUs."""
+    with contextlib.suppress(psutil.Error):
+        agent = psutil.Process(former.pid)
+        # The time is reckoned from that of the boot, which moves a little as the clock is set.
+        if abs(agent.create_time() - former.created_at) > 2 or __spec__.name not in agent.cmdline():
+            return
+        agent.terminate()
+        deadline = time.monotonic() + reaper.GRACE_S + _RESCUE_S + 10
+        while agent.is_running() and agent.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                agent.kill()
+                return
+            time.sleep(_POLL_S)
 
 
 def _prepare(given: o.Assignment) -> tuple[Launch, str | None]:
@@ -190,6 +217,8 @@ def main() -> None:
         assignment = pipe.read(sys.stdin.buffer, o.Assignment)
         if tunnel := assignment.approach.tunnel:
             stack.callback(Path(tunnel).unlink, missing_ok=True)
+        if assignment.replaces:
+            _retire(assignment.replaces)
         try:
             _Agent(assignment, reports, stack).serve(sys.stdin.buffer)
         except _Unfit as unfit:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import signal
 import socket
 import threading
@@ -11,13 +10,15 @@ from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 
-from paceline._cluster.spec import Cluster, where
+from paceline._cluster.spec import Cluster
 from paceline._launch import orders as o
 from paceline._launch import output, reaper
 from paceline._launch.children import Children
 from paceline._launch.fleet import WorkerExit
+from paceline._launch.logins import Logins
 from paceline._launch.request import Launch
-from paceline._launch.shell import HostError, Shell, blame, is_local
+from paceline._launch.shell import Shell, is_local
+from paceline._monitor.terminal import Terminal
 from paceline._protocol.errors import RunFailed, UsageError
 from paceline._protocol.ticket import Address
 
@@ -25,7 +26,6 @@ _PING_S = 1.0
 _REDIAL_S = 3.0
 _ANSWER_S = 10.0  # To an order to kill.
 _SUSPENDED_S = 3.0
-_PARALLEL_LOGINS = 8  # A jump host's sshd turns away more than ten at once.
 
 
 def listen_address(cluster: Cluster) -> Address:
@@ -57,12 +57,12 @@ class Hosts:
         children: Children,
         post: Callable[[WorkerExit], None],
     ) -> None:
-        assert launch.cluster is not None
-        logins = threading.Semaphore(_PARALLEL_LOGINS)
-        self._hosts = [
-            _Host(launch, index, secret, port, children, logins, post)
-            for index in range(len(launch.cluster.hosts))
-        ]
+        cluster = launch.cluster
+        assert cluster is not None
+        self._logins = Logins(
+            launch, port, children, lambda shell: approach(cluster, shell, secret, port)
+        )
+        self._hosts = [_Host(index, self._logins, post) for index in range(len(cluster.hosts))]
         self._homes: dict[int, _Host] = {}  # By rank.
         self._tended_at = time.monotonic()
 
@@ -71,14 +71,15 @@ class Hosts:
         return {rank: pid for host in self._hosts for rank, pid in host.running.copy().items()}
 
     def size(self) -> int | None:
-        if any(host.devices is None and host.failure is None for host in self._hosts):
+        if any(host.ready is None and host.failure is None for host in self._hosts):
             return None
         if failures := [host.failure for host in self._hosts if host.failure]:
             kind = UsageError if all(isinstance(f, UsageError) for f in failures) else RunFailed
             raise kind("\n".join(map(str, failures)))
         ranks = itertools.count()
         for host in self._hosts:
-            own = list(itertools.islice(ranks, len(host.devices or ())))
+            assert host.ready is not None
+            own = list(itertools.islice(ranks, len(host.ready.devices)))
             host.first_rank = own[0]
             self._homes |= dict.fromkeys(own, host)
         return len(self._homes)
@@ -99,6 +100,7 @@ class Hosts:
             host.tend(members, partition_s, excused=suspended)
 
     def close(self) -> None:
+        self._logins.close()
         for host in self._hosts:
             host.hang_up()
         deadline = time.monotonic() + 3.0
@@ -109,24 +111,14 @@ class Hosts:
 class _Host:
     """Its thread logs in, reads the agent's reports, and logs in again if a worker is wanted."""
 
-    def __init__(
-        self,
-        launch: Launch,
-        index: int,
-        secret: bytes,
-        port: int,
-        children: Children,
-        logins: threading.Semaphore,
-        post: Callable[[WorkerExit], None],
-    ) -> None:
-        assert launch.cluster is not None
-        self.devices: tuple[str, ...] | None = None
+    def __init__(self, index: int, logins: Logins, post: Callable[[WorkerExit], None]) -> None:
+        self.ready: o.Ready | None = None  # From its latest agent.
         self.failure: Exception | None = None  # Of the first login.
         self.first_rank = 0
         self.running: dict[int, int] = {}
-        self._launch, self._cluster, self._index = launch, launch.cluster, index
-        self._secret, self._port = secret, port
-        self._children, self._logins, self._post = children, logins, post
+        self._index = index
+        self._logins = logins
+        self._post = post
         self._changed = threading.Condition()  # Guards all that follows.
         self._shell: Shell | None = None  # While an agent is ready.
         self._wanted: dict[int, o.Start] = {}  # For the next agent.
@@ -179,61 +171,30 @@ class _Host:
             self._changed.notify()
 
     def _run(self) -> None:
+        complaint = None
         while True:
             try:
-                self._follow(self._log_in())
+                self._follow(*self._logins.open(self._index, self.ready))
+                complaint = None
             except (UsageError, RunFailed) as error:
-                if self.devices is None:
+                if self.ready is None:
                     self.failure = error
                     return
+                if self._wanted and not self._closed and str(error) != complaint:
+                    complaint = str(error)
+                    Terminal().warn(f"warning: {complaint} (trying again every {_REDIAL_S:g} s)")
             with self._changed:
                 self._changed.wait_for(lambda: self._closed, _REDIAL_S)
                 self._changed.wait_for(lambda: self._closed or self._wanted)
                 if self._closed:
                     return
 
-    def _log_in(self) -> Shell:
-        cluster, index = self._cluster, self._index
-        try:
-            with self._logins:
-                shell = Shell(cluster, index, "paceline._launch.agent", self._children, self._port)
-                shell.await_greeting()
-        except HostError as error:
-            raise (UsageError if error.key else RunFailed)(blame(cluster, index, error)) from None
-        shell.write(self._assignment(shell))
-        answer, deadline = None, time.monotonic() + 60.0
-        with contextlib.suppress(EOFError, msgspec.DecodeError):
-            while isinstance(answer := shell.read(o.Report), o.Alive):
-                if time.monotonic() > deadline:  # It may hang on a driver or a mount.
-                    shell.kill()
-        # A host that comes back with other devices cannot take over its old ranks.
-        if isinstance(answer, o.Ready) and self.devices in (None, answer.devices):
-            with self._changed:
-                self._shell, self.devices, self._heard_at = shell, answer.devices, time.monotonic()
-                self._send_starts()
-                if self._closed:
-                    shell.hang_up()
-            return shell
-        said = shell.last_words(shell.wait())
-        if isinstance(answer, o.Unfit):
-            raise UsageError(f"{where(cluster, f'hosts[{index}].{answer.key}')} {answer.text}")
-        raise RunFailed(f"the agent on {shell.host.host} did not get ready: {said}")
-
-    def _assignment(self, shell: Shell) -> o.Assignment:
-        launch, host = self._launch, shell.host
-        return o.Assignment(
-            host=host.host,
-            approach=approach(self._cluster, shell, self._secret, self._port),
-            devices=host.devices,
-            interface=host.interface,
-            script=os.fsencode(launch.script),
-            arguments=tuple(map(os.fsencode, launch.arguments)),
-            flags=dict(launch.flags),
-            dir=launch.dir,
-            resume=launch.resume,
-        )
-
-    def _follow(self, shell: Shell) -> None:
+    def _follow(self, shell: Shell, ready: o.Ready) -> None:
+        with self._changed:
+            self._shell, self.ready, self._heard_at = shell, ready, time.monotonic()
+            self._send_starts()
+            if self._closed:
+                shell.hang_up()
         with contextlib.suppress(EOFError, msgspec.DecodeError):
             while True:
                 report = shell.read(o.Report)

@@ -22,6 +22,13 @@ class Approach(Struct, frozen=True, kw_only=True):
     tunnel: str | None = None  # Or else the socket that ssh forwards.
 
 
+class Identity(Struct, frozen=True):
+    """Of a process. Its id alone may have passed to another."""
+
+    pid: int
+    created_at: float
+
+
 class Assignment(_Word, frozen=True, kw_only=True):
     """One host's slice of the launch. Its path and environment are in place already."""
 
@@ -34,6 +41,7 @@ class Assignment(_Word, frozen=True, kw_only=True):
     flags: dict[str, str]
     dir: str | None
     resume: bool
+    replaces: Identity | None  # An earlier agent, which may not know that its ssh is gone.
 
 
 class Start(_Word, frozen=True):
@@ -55,6 +63,7 @@ Order = Start | Kill | Ping
 
 class Ready(_Word, frozen=True):
     devices: tuple[str, ...]
+    agent: Identity
 
 
 class Unfit(_Word, frozen=True):

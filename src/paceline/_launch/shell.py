@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,6 +27,7 @@ GREETING_S = 60.0
 
 _MARK = "PACELINE-"
 _SSH_FAILED = 255
+_EXIT_S = 3.0
 _MAX_LINE_BYTES = 4096
 _HANDED_ON = ("PACELINE_DIR", "PACELINE_RESUME")
 
@@ -102,21 +104,33 @@ class Shell:
         self._listener = threading.Thread(target=self._collect_complaints, daemon=True)
         self._listener.start()
         handed_on = {name: os.environ[name] for name in _HANDED_ON if name in os.environ}
-        self._send(os.fsencode(_script(host, handed_on | cluster.env | host.env, module)))
+        env = handed_on | cluster.env | host.env
+        self._send(os.fsencode(_script(host, env, module, self.tunnel)))
 
     def await_greeting(self) -> None:
         """Raises `HostError`. Nothing may be written before this returns, as sh would read it."""
         assert self._process.stdout is not None
-        timer = threading.Timer(GREETING_S, self._give_up)
-        timer.daemon = True
-        timer.start()
-        try:
+        with self.deadline(GREETING_S):
             # Login scripts may print what they like first.
             while line := self._process.stdout.readline(_MAX_LINE_BYTES):
                 if line.startswith(_MARK.encode()):
                     self._judge(line.decode(errors="replace").removeprefix(_MARK).split())
                     return
             raise self._failure_to_start(self.wait())
+
+    @contextlib.contextmanager
+    def deadline(self, patience_s: float) -> Iterator[None]:
+        """If the block takes longer, ssh is killed, and so a `read` in it ends."""
+
+        def give_up() -> None:
+            self._complaints.append(f"no answer in {patience_s:g} s")
+            self.kill()
+
+        timer = threading.Timer(patience_s, give_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
         finally:
             timer.cancel()
 
@@ -143,7 +157,12 @@ class Shell:
         assert self._process.stdout is not None
         self.hang_up()
         self._process.stdout.close()
-        code = self._children.wait(self._process)
+        try:
+            code = self._children.wait(self._process, _EXIT_S)
+        except subprocess.TimeoutExpired:
+            # ssh outlasts its command on a link that is cut, or for a login script's daemon.
+            self.kill()
+            code = self._children.wait(self._process)
         self._listener.join(1.0)
         return code
 
@@ -155,10 +174,6 @@ class Shell:
         with self._lock, contextlib.suppress(OSError, ValueError):
             self._process.stdin.write(data)
             self._process.stdin.flush()
-
-    def _give_up(self) -> None:
-        self._complaints.append(f"no answer in {GREETING_S:g} s")
-        self.kill()
 
     def _collect_complaints(self) -> None:
         assert self._process.stderr is not None
@@ -209,10 +224,12 @@ def pythons(host: Host) -> list[str]:
     return [host.python] if host.python else [sys.executable, "python3"]
 
 
-def _script(host: Host, env: dict[str, str], module: str) -> str:
+def _script(host: Host, env: dict[str, str], module: str, tunnel: str | None) -> str:
     """One compound command, so that sh has read all of it before any of it runs."""
     arguments = shlex.join(["-P", "-m", module, host.host])
     lines = [
+        # sshd never removes the socket. After `exec`, that is the module's task.
+        *([f"trap 'rm -f {tunnel}' EXIT"] if tunnel else []),
         "unset CDPATH",
         f"cd -- {_word(path_of(host))} 2>/dev/null || {{ echo; echo {_MARK}NO-PATH; exit 2; }}",
         *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
