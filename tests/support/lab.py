@@ -23,7 +23,18 @@ import pytest
 from support.jobs import PATIENCE_S, wait_for
 
 _PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
-_TOOLS = ("ip", "nft", "nsenter", "setpriv", "ssh", "ssh-keygen", "sshd", "tcpdump", "unshare")
+_TOOLS = (
+    "ip",
+    "nft",
+    "nsenter",
+    "setpriv",
+    "ss",
+    "ssh",
+    "ssh-keygen",
+    "sshd",
+    "tcpdump",
+    "unshare",
+)
 _NETWORKS = {"eth0": "10.77.0", "eth1": "10.77.1"}
 _MAX_BOXES = 8
 _HANDED_ON = "PACELINE_TEST_JOB PYTHONPATH OMP_NUM_THREADS"
@@ -108,9 +119,9 @@ class Machine:
         return [part["counter"]["bytes"] for part in parts if "counter" in part]
 
     @contextlib.contextmanager
-    def capture(self, path, expression="tcp"):
-        """Write the packets that cross eth0 to `path`."""
-        words = ["-i", "eth0", "-n", "-U", "-B", "32768", "-Z", "root", "-w", "-", expression]
+    def capture(self, path, expression="tcp", interface="eth0"):
+        """Write the packets that cross an interface to `path`. They take a second to get there."""
+        words = ["-i", interface, "-n", "-U", "-B", "32768", "-Z", "root", "-w", "-", expression]
         with path.open("wb") as file:
             tcpdump = self._start_daemon("tcpdump", "listening on", *words, stdout=file)
         try:
