@@ -12,7 +12,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from paceline._cli import look
+from paceline._cli import doctor, look
 from paceline._cluster.spec import Cluster
 from paceline._launch import devices as devices_
 from paceline._launch import launcher
@@ -163,6 +163,7 @@ def join(
 
 app.command()(look.status)
 app.command()(look.report)
+app.command()(doctor.doctor)
 
 
 @app.command()

@@ -59,7 +59,7 @@ class DistributedExchange:
         self._leave()
         self._id = group.id
         self._board.retire_before(group.id)
-        address = own_address(self._route, group)
+        address = own_address(self._route, group.head)
         # It is there until the next group, so that no peer finds it gone and blames the network.
         self._drop_beacon()
         try:

@@ -1,10 +1,11 @@
 """What training needs from whatever carries its tensors."""
 
-from typing import Protocol
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Protocol
 
 from paceline._protocol.messages import Group
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Abandoned(Exception):
@@ -30,10 +31,10 @@ class Exchange(Protocol):
     def enter(self, group: Group) -> None:
         """Connect to the group, unless it is the one in use."""
 
-    def all_reduce(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: "Tensor") -> None:
         """Sum in place. Every member ends with the same bits."""
 
-    def broadcast(self, tensor: Tensor, source: int) -> None:
+    def broadcast(self, tensor: "Tensor", source: int) -> None:
         """Fill `tensor` in place from the member with index `source`."""
 
     def close(self) -> None:

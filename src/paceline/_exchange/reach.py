@@ -7,25 +7,30 @@ import os
 import select
 import socket
 import time
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING
 
 import msgspec
 import psutil
 
 from paceline._exchange.interface import Unreachable
-from paceline._exchange.rendezvous import LinkStore
 from paceline._protocol.messages import Group, Route
+from paceline._protocol.ticket import Address
+
+if TYPE_CHECKING:
+    from paceline._exchange.rendezvous import LinkStore
 
 _PROBE_S = 4.0  # Time for two lost packets.
 
 
-def own_address(route: Route, group: Group) -> str:
+def own_address(route: Route, head: str | None) -> str:
     """The address by which this worker reached the coordinator.
 
     On the coordinator's own host that is loopback. There, it is the one that the others reached.
     """
-    if group.head and ipaddress.ip_address(route.address).is_loopback:
-        with contextlib.suppress(OSError), _listen(group.head):
-            return group.head
+    if head and ipaddress.ip_address(route.address).is_loopback:
+        with contextlib.suppress(OSError), _listen(head):
+            return head
     return route.address
 
 
@@ -45,29 +50,37 @@ class Beacon:
 
     def __init__(self, address: str) -> None:
         self._socket = _listen(address)
+        self.address = Address(*self._socket.getsockname()[:2])
 
-    def check_peers(self, store: LinkStore, group: Group, site: str) -> None:
+    def check_peers(self, store: "LinkStore", group: Group, site: str) -> None:
         """Dial one worker of each other host. Raises `Unreachable`."""
-        address, port = self._socket.getsockname()[:2]
+        address, port = self.address.host, self.address.port
         store.set(f"beacon/{group.index}", msgspec.json.encode([site, address, port]))
         peers = {}
         for index in range(group.size):
             theirs = msgspec.json.decode(store.get(f"beacon/{index}"), type=tuple[str, str, int])
             if theirs[0] != site:
-                peers[theirs[0]] = index, theirs[1], theirs[2]
-        deadline = time.monotonic() + _PROBE_S
-        with contextlib.ExitStack() as stack:
-            dials = []
-            for index, host, port in peers.values():
-                sock = stack.enter_context(socket.socket(_family(host)))
-                sock.setblocking(False)
-                dials.append((sock, sock.connect_ex((host, port)), index, host))
-            for sock, code, index, host in dials:
-                if why := _failure(sock, code, deadline):
-                    raise Unreachable(index, address, host, why)
+                peers[theirs[0]] = index, Address(*theirs[1:])
+        with contextlib.closing(dial(beacon for _, beacon in peers.values())) as failures:
+            for (index, beacon), why in zip(peers.values(), failures, strict=True):
+                if why:
+                    raise Unreachable(index, address, beacon.host, why)
 
     def close(self) -> None:
         self._socket.close()
+
+
+def dial(beacons: Iterable[Address]) -> Generator[str | None, None, None]:
+    """Try them all at once. For each in turn, why it cannot be reached, or None."""
+    deadline = time.monotonic() + _PROBE_S
+    with contextlib.ExitStack() as stack:
+        dials = []
+        for beacon in beacons:
+            sock = stack.enter_context(socket.socket(_family(beacon.host)))
+            sock.setblocking(False)
+            dials.append((sock, sock.connect_ex((beacon.host, beacon.port))))
+        for sock, code in dials:
+            yield _failure(sock, code, deadline)
 
 
 def _failure(sock: socket.socket, code: int, deadline: float) -> str | None:

@@ -14,7 +14,7 @@ from paceline._launch.request import Launch
 from paceline._launch.shell import HostError, Shell, blame
 from paceline._protocol.errors import RunFailed, UsageError
 
-_AT_ONCE = 8  # A jump host's sshd turns away more than ten.
+AT_ONCE = 8  # A jump host's sshd turns away more than ten.
 _READY_S = 60.0  # An agent may hang on a driver or a mount, and its link may be cut.
 
 
@@ -34,7 +34,7 @@ class Logins:
         self._port = port
         self._children = children
         self._approach = approach
-        self._turns = threading.Semaphore(_AT_ONCE)
+        self._turns = threading.Semaphore(AT_ONCE)
         self._closed = False
 
     def open(self, index: int, former: o.Ready | None) -> tuple[Shell, o.Ready]:

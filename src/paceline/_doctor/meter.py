@@ -1,0 +1,90 @@
+"""Times a link through a host's relay and the coordinator's gate, as a run's bytes go.
+
+The meter sits behind the gate, where the coordinator would. Transfers double in size and each is
+answered, so a slow link is soon done with, and nothing is left in flight to slow the next host's.
+"""
+
+import asyncio
+import contextlib
+import socket
+import struct
+import time
+from collections.abc import Iterator
+
+from paceline._doctor.questions import Speed
+from paceline._protocol.ticket import Door
+from paceline._transport.depot import Depot
+from paceline._transport.gate import Gate
+from paceline._transport.streams import CHUNK_BYTES, Background, Porter, Stream, stream_on, tune
+
+MEASURE_S = 20.0
+
+_ENOUGH_S = 0.3
+_FIRST_BYTES, _LAST_BYTES = 2**14, 2**24
+_SIZES = struct.Struct("!II")  # Bytes that follow, and bytes wanted back.
+
+
+@contextlib.contextmanager
+def standing_in(public: socket.socket, secret: bytes) -> Iterator[None]:
+    """For the coordinator, on its port."""
+    porter = Porter()
+
+    async def serve(sock: socket.socket) -> None:
+        with contextlib.closing(await stream_on(sock)) as link:
+            tune(sock)
+            with porter.stranger():
+                await link.challenge(secret)
+            while True:
+                up_bytes, down_bytes = _SIZES.unpack(await link.reader.readexactly(_SIZES.size))
+                await _take(link, up_bytes)
+                await _give(link, down_bytes)
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as inner,
+        socket.create_server(("127.0.0.1", 0)) as errands,
+        contextlib.closing(Background("paceline-meter")) as background,
+    ):
+        background.start(porter.accept(inner, serve))
+        door = Door("127.0.0.1", inner.getsockname()[1], secret, {})
+        depot = Depot("", lambda: None)
+        gate = Gate(door, depot, local=errands, public=public, refused=lambda _: None)
+        with contextlib.closing(gate):
+            yield
+
+
+async def measure(relay: Door) -> Speed:
+    async with asyncio.timeout(MEASURE_S):
+        link = Stream(*await asyncio.open_connection(relay.host, relay.port, limit=CHUNK_BYTES))
+        with contextlib.closing(link):
+            await link.prove(relay.secret)
+            return Speed(await _rate(link, up=True), await _rate(link, up=False))
+
+
+async def _rate(link: Stream, *, up: bool) -> int:
+    latency_s = min([await _time(link, 1, 1) for _ in range(3)])
+    size_bytes = _FIRST_BYTES
+    while True:
+        taken_s = await (_time(link, size_bytes, 1) if up else _time(link, 1, size_bytes))
+        # TCP needs several round trips to get up to speed.
+        if size_bytes >= _LAST_BYTES or taken_s >= _ENOUGH_S + min(4 * latency_s, 1.0):
+            return round(size_bytes / max(taken_s - latency_s, taken_s / 2))
+        size_bytes *= 2
+
+
+async def _time(link: Stream, up_bytes: int, down_bytes: int) -> float:
+    began = time.perf_counter()
+    await link.send(_SIZES.pack(up_bytes, down_bytes))
+    await _give(link, up_bytes)
+    await _take(link, down_bytes)
+    return time.perf_counter() - began
+
+
+async def _give(link: Stream, size_bytes: int) -> None:
+    """Zeros will do: under TLS nothing on the way can compress them."""
+    for start in range(0, size_bytes, CHUNK_BYTES):
+        await link.send(bytes(min(CHUNK_BYTES, size_bytes - start)))
+
+
+async def _take(link: Stream, size_bytes: int) -> None:
+    for start in range(0, size_bytes, CHUNK_BYTES):
+        await link.reader.readexactly(min(CHUNK_BYTES, size_bytes - start))

@@ -1,0 +1,40 @@
+"""Imports torch and uses each GPU, in a process of its own, because either can hang or crash.
+
+Its one argument is the number of GPUs that it should find.
+"""
+
+import importlib
+import os
+import sys
+from types import ModuleType
+
+import msgspec
+
+from paceline._doctor import questions as q
+
+
+def _try_gpu(torch: ModuleType, index: int) -> q.Gpu | q.Failed:
+    """Only running a kernel shows that this build has any for the card."""
+    try:
+        (torch.ones(1, device=f"cuda:{index}") + 1).item()
+        return q.Gpu(torch.cuda.get_device_name(index))
+    except Exception as error:
+        return q.Failed(str(error).strip().partition("\n")[0] or type(error).__name__)
+
+
+def main() -> None:
+    torch = importlib.import_module("torch")  # Here, so that no import of the doctor loads it.
+    distributed = torch.distributed.is_available()
+    found = q.Torch(
+        version=str(torch.__version__),
+        cuda=torch.version.cuda,
+        gloo=distributed and torch.distributed.is_gloo_available(),
+        nccl=distributed and torch.distributed.is_nccl_available(),
+        gpus=tuple(_try_gpu(torch, index) for index in range(int(sys.argv[1]))),
+    )
+    print(f"\n{msgspec.json.encode(found).decode()}", flush=True)
+    os._exit(0)  # So that no library has a later word.
+
+
+if __name__ == "__main__":
+    main()
