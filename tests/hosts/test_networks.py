@@ -111,6 +111,8 @@ def test_gloo_by_request_fails_with_both_addresses(lab, jobs):
 def test_a_tunnel_serves_a_host_that_can_reach_nothing(lab, jobs):
     box1, box2 = lab.box(), lab.box()
     box1.firewall(incoming=["tcp dport != 22 drop"], outgoing=["tcp sport != 22 drop"])
+    with lab.ssh_config.open("a") as config:  # A forward of the user's, which fails.
+        config.write("LocalForward /nowhere/notebook.sock localhost:8888\n")
     cluster = lab.cluster(lab.entry(box1, tunnel=True), box2)
 
     job = lab.run(cluster, jobs.script("train_cells(200)")).finish()

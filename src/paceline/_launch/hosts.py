@@ -26,6 +26,7 @@ _PING_S = 1.0
 _REDIAL_S = 3.0
 _ANSWER_S = 10.0  # To an order to kill.
 _SUSPENDED_S = 3.0
+_TIDY_S = 3.0  # For agents to exit, before their ssh is killed.
 
 
 def listen_address(cluster: Cluster) -> Address:
@@ -101,10 +102,9 @@ class Hosts:
 
     def close(self) -> None:
         self._logins.close()
-        for host in self._hosts:
-            host.hang_up()
-        deadline = time.monotonic() + 3.0
-        for host in self._hosts:
+        connected = [host for host in self._hosts if host.hang_up()]
+        deadline = time.monotonic() + _TIDY_S
+        for host in connected:
             host.thread.join(max(0.0, deadline - time.monotonic()))
 
 
@@ -163,12 +163,14 @@ class _Host:
                 self._pinged_at = now
                 self._shell.write(o.Ping(partition_s))
 
-    def hang_up(self) -> None:
+    def hang_up(self) -> bool:
+        """Returns whether there was an agent to tell."""
         with self._changed:
             self._closed = True
             if self._shell:
                 self._shell.hang_up()
             self._changed.notify()
+            return self._shell is not None
 
     def _run(self) -> None:
         complaint = None

@@ -68,7 +68,7 @@ def ssh_command(host: Host, forward: tuple[str, int] | None = None) -> list[str]
     # The first value that ssh is given for an option counts, so the user's come first.
     options = [*ssh.options, "BatchMode=yes", "RemoteCommand=none"]
     if forward:
-        options.append("ExitOnForwardFailure=yes")
+        # Not with ExitOnForwardFailure, which a busy port in the user's own config would trip.
         words += ["-R", f"{forward[0]}:127.0.0.1:{forward[1]}"]
     for flag, value in (("-p", ssh.port), ("-l", ssh.user), ("-i", ssh.identity_file)):
         words += [flag, str(value)] if value else []
@@ -187,6 +187,9 @@ class Shell:
         if words == ["HERE", str(VERSION)]:
             return
         self.wait()
+        if words == ["NO-TUNNEL"]:
+            fix = "a tunnel needs AllowTcpForwarding and AllowStreamLocalForwarding in its sshd"
+            raise HostError(f"ssh to {host.host} could not forward a socket", fix, "tunnel")
         if words == ["NO-PATH"]:
             problem = f"{host.host} has no folder {path_of(host)}"
             raise HostError(problem, "copy the project there, or set path", "path")
@@ -210,8 +213,6 @@ class Shell:
             fix = "log in once with ssh, and check the host's key"
         elif "Permission denied" in said:
             fix = "put your key there with ssh-copy-id, and unlock it with ssh-add"
-        elif "forwarding failed" in said:
-            fix = "a tunnel needs AllowTcpForwarding and AllowStreamLocalForwarding in its sshd"
         return HostError(f"ssh to {host.host} failed: {said.rstrip('.')}", fix)
 
 
@@ -227,9 +228,12 @@ def pythons(host: Host) -> list[str]:
 def _script(host: Host, env: dict[str, str], module: str, tunnel: str | None) -> str:
     """One compound command, so that sh has read all of it before any of it runs."""
     arguments = shlex.join(["-P", "-m", module, host.host])
-    lines = [
+    lines = []
+    if tunnel:
+        lines.append(f"test -S {tunnel} || {{ echo; echo {_MARK}NO-TUNNEL; exit 2; }}")
         # sshd never removes the socket. After `exec`, that is the module's task.
-        *([f"trap 'rm -f {tunnel}' EXIT"] if tunnel else []),
+        lines.append(f"trap 'rm -f {tunnel}' EXIT")
+    lines += [
         "unset CDPATH",
         f"cd -- {_word(path_of(host))} 2>/dev/null || {{ echo; echo {_MARK}NO-PATH; exit 2; }}",
         *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
