@@ -16,8 +16,16 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/.installed
-	$(BIN)/python benchmarks/race.py
+benchmark: .venv/.installed build/peers
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python benchmarks/run.py
+
+# torchft stays out of .venv, where its dependencies would hold back protobuf.
+build/peers: | .venv/.installed
+	$(BIN)/pip install --quiet --upgrade --target $@.part --no-deps torchft==0.2.0
+	$(BIN)/pip install --quiet --upgrade --target $@.part \
+		'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*'
+	mv $@.part $@
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,12 @@
+"""The cases, in the order of the table.
+
+Each has `measure(heat)`, which runs one seed, and `rows(records)` and `details(records)`, which
+read what that stored. `SECONDS` is roughly what one seed takes on two cores.
+"""
+
+from suite.cases import equal, exchange, floor, kills, link, outer, race, scale, sleepers, solo
+
+CASES = {
+    case.__name__.rpartition(".")[2]: case
+    for case in (race, sleepers, equal, solo, floor, link, outer, exchange, kills, scale)
+}

@@ -1,0 +1,121 @@
+"""Runs forked workers under Paceline's real launcher and coordinator."""
+
+import functools
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Collection
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+
+from paceline._launch import launcher, outpost
+from paceline._launch.children import describe_exit
+from paceline._launch.fleet import WorkerExit
+from paceline._launch.keeper import Keeper
+from paceline._launch.request import Launch
+from paceline._monitor.terminal import Terminal
+from paceline._protocol.records import Record
+from paceline._protocol.ticket import TICKET_VARIABLE, Address, Ticket
+
+from suite import network
+from suite.processes import CONTEXT, Failed, Fork, results
+from suite.trial import Result, Trial
+
+
+def launch(trial: Trial, script: Callable[[int], Result]) -> tuple[list[Result], list[Record]]:
+    """What `script(rank)` returned on each worker, and the run's records."""
+    fleet, listener = _Forks(trial, script), _Listener()
+    with tempfile.TemporaryDirectory() as folder:
+        request = Launch(
+            script="benchmark",
+            arguments=(),
+            flags=trial.settings,
+            dir=f"{folder}/run",
+            listen=Address(network.ADDRESSES[0], 0) if trial.link_mbit else None,
+        )
+        ended = launcher.run(request, listener, fleet.recruit).ended
+    if ended.status:
+        raise Failed(ended.reason)
+    return results(fleet.forks), listener.records
+
+
+class _Listener(Terminal):
+    def __init__(self) -> None:
+        super().__init__("quiet")
+        self.records: list[Record] = []
+
+    def show(self, record: Record) -> None:
+        self.records.append(record)
+        super().show(record)
+
+
+class _Forks:
+    """A `Fleet`. Its workers are forked before the launcher has threads, and wait for a ticket."""
+
+    def __init__(self, trial: Trial, script: Callable[[int], Result]) -> None:
+        self.running: dict[int, int] = {}
+        self.forks: list[Fork] = []
+        self._tickets: list[Connection] = []
+        self._hosts = network.Hosts(trial.link_mbit)
+        for rank in range(len(trial.devices)):
+            receiver, sender = CONTEXT.Pipe(duplex=False)
+            self.forks.append(Fork(functools.partial(self._work, rank, receiver, script)))
+            self._tickets.append(sender)
+        if trial.link_mbit:
+            receiver, sender = CONTEXT.Pipe(duplex=False)
+            Fork(functools.partial(self._relay, receiver, self._tickets[1]))
+            self._tickets[1] = sender
+
+    def recruit(
+        self, request: Launch, keeper: Keeper, _: Any, post: Callable[[WorkerExit], None]
+    ) -> "_Forks":
+        self._request, self._keeper, self._post = request, keeper, post
+        return self
+
+    def size(self) -> int:
+        return len(self.forks)
+
+    def start(self, rank: int, *, joiner: bool) -> None:
+        door, folder = self._keeper.door, self._request.dir
+        if rank and self._request.listen:
+            host, port = self._request.listen.host, self._keeper.public_port
+            door = msgspec.structs.replace(door, host=host, port=port)
+        ticket = Ticket(door=door, rank=rank, device="cpu", label="cpu", home=folder, dir=folder)
+        self._tickets[rank].send_bytes(msgspec.json.encode(ticket))
+        self.running[rank] = self.forks[rank].process.pid
+        threading.Thread(target=self._watch, args=(rank,), daemon=True).start()
+
+    def forget(self, ended: WorkerExit) -> None:
+        del self.running[ended.rank]
+
+    def kill(self, rank: int) -> None:
+        self.forks[rank].process.kill()
+
+    def tend(self, members: Collection[int], partition_s: float) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def _watch(self, rank: int) -> None:
+        process = self.forks[rank].process
+        process.join()
+        self._post(WorkerExit(rank, process.pid, process.exitcode, describe_exit(process.exitcode)))
+
+    def _work(self, rank: int, tickets: Connection, script: Callable[[int], Result]) -> Result:
+        self._hosts.enter(rank)
+        os.environ[TICKET_VARIABLE] = tickets.recv_bytes().decode()
+        return script(rank)
+
+    def _relay(self, tickets: Connection, worker: Connection) -> None:
+        """The second host's agent: it keeps the relay, and points its worker's ticket at that."""
+        self._hosts.enter(1)
+        ticket = msgspec.json.decode(tickets.recv_bytes(), type=Ticket)
+        far = ticket.door
+        with outpost.relayed([Address(far.host, far.port)], far.secret, "second", far.flags) as way:
+            ticket = msgspec.structs.replace(ticket, door=way[0], outpost=way[1])
+            worker.send_bytes(msgspec.json.encode(ticket))
+            signal.pause()

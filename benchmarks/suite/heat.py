@@ -1,0 +1,78 @@
+"""One case with one seed: its contestants take turns, and each result is stored as it comes."""
+
+import functools
+import re
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from suite import paced, peers
+from suite.processes import Failed, Fork, end_descendants, results
+from suite.trial import Contestant, Device, Result, Trial, Unavailable
+from suite.workloads import Workload
+
+IDEAL = ("unsynchronised, before", "unsynchronised, after")
+
+_SMOKE_BATCHES = 40
+_T = TypeVar("_T")
+
+Entry = tuple[str, str, Callable[[], Result]]  # A group, a contestant's name, and its run.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heat:
+    seed: int
+    smoke: bool
+    settings: Mapping[str, str]  # For every Paceline contestant. A variant's own come first.
+    only: str | None
+    store: Callable[[dict[str, Any]], None]
+
+    def size(self, full: _T, smoke: _T) -> _T:
+        return smoke if self.smoke else full
+
+    def trial(self, workload: Workload, devices: Sequence[Device], **options: Any) -> Trial:
+        if self.smoke and workload.test:
+            workload = workload.shrunk(_SMOKE_BATCHES)
+        options |= {"seed": self.seed, "settings": self.settings}
+        return Trial(workload=workload, devices=tuple(devices), **options)
+
+    def run(self, group: str, name: str, contestant: Contestant, trial: Trial) -> None:
+        self.together((group, name, functools.partial(contestant, trial)))
+
+    def paceline(self, group: str, trial: Trial, variants: Sequence[paced.Variant] = ({},)) -> None:
+        for variant in variants:
+            varied = replace(trial, settings={**trial.settings, **variant})
+            self.run(group, paced.name_of(variant), paced.cohort, varied)
+
+    def ideal(self, group: str, name: str, trial: Trial, seconds: float) -> None:
+        measure = functools.partial(peers.unsynchronised, seconds=self.size(seconds, 0.3))
+        self.run(group, name, measure, trial)
+
+    def together(self, *entries: Entry) -> None:
+        """Run several at once, which suits only those whose time does not count."""
+        began = time.monotonic()
+        chosen = [e for e in entries if re.search(self.only or "", f"{e[0]}: {e[1]}")]
+        try:
+            for group, name, fork in [(group, name, Fork(work)) for group, name, work in chosen]:
+                try:
+                    outcome = {"result": results([fork])[0]}
+                except Unavailable as error:
+                    outcome = {"missing": str(error)}
+                except Failed as error:
+                    outcome = {"failed": str(error)}
+                wall_s = time.monotonic() - began
+                self.store({"group": group, "name": name, "wall_s": wall_s, **outcome})
+                print(f"  {group}: {name} ({wall_s:.1f} s) {_brief(outcome)}", file=sys.stderr)
+        finally:
+            end_descendants()
+
+
+def _brief(outcome: dict[str, Any]) -> str:
+    values = outcome.get("result", outcome).items()
+    return ", ".join(
+        f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}"
+        for key, value in values
+        if value and isinstance(value, float | int | str)
+    )

@@ -1,0 +1,141 @@
+"""One worker's model, optimizer and simulated device. Every contestant takes the same steps."""
+
+import itertools
+import math
+import random
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from suite.trial import Device, Result, Trial
+from suite.workloads import Workload
+
+CURVE_POINTS = (0.2, 0.4, 0.6, 0.7, 0.8, 0.9)  # Shares of the run. The end is always tested.
+
+_WARM_UP_STEPS = 3
+_TEST_BATCH_SIZE = 200
+
+
+class Learner:
+    def __init__(self, workload: Workload, steps: int, lr_scale: float = 1.0) -> None:
+        self.model = workload.build()
+        self.forward: nn.Module = self.model  # DDP puts its wrapper here.
+        self.optimizer = workload.optimizer(self.model.parameters(), lr=workload.lr * lr_scale)
+        self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, steps)
+        self._loss = workload.loss
+
+    def step(self, batch: Sequence[Tensor], weight: float = 1.0) -> Tensor:
+        loss = self._loss(self.forward, batch)
+        self.optimizer.zero_grad()
+        (loss if weight == 1 else loss * weight).backward()
+        self.optimizer.step()
+        return loss
+
+
+class Handicap:
+    """Makes this process as slow as its `Device`. Making one warms up torch's kernels."""
+
+    def __init__(self, workload: Workload, device: Device, batch_size: int, seed: int) -> None:
+        self._device = device
+        self._random = random.Random(seed)
+        self._owed = 0.0
+        self._began: float | None = None
+        self._spare = Learner(workload, steps=10**9)
+        self._batches = endless(DataLoader(workload.train, batch_size, shuffle=True))
+        for _ in range(_WARM_UP_STEPS):
+            self._throw_away_step()
+
+    def pay(self) -> None:
+        device = self._device
+        self._owed += device.slowdown - 1
+        while self._owed >= 1:
+            self._owed -= 1
+            self._throw_away_step()
+        if device.sleep_s:
+            time.sleep(device.sleep_s * self._factor())
+        if device.spin_s:
+            until = time.perf_counter() + device.spin_s
+            while time.perf_counter() < until:
+                pass
+
+    def _factor(self) -> float:
+        self._began = self._began or time.monotonic()
+        after_s, times = self._device.later or (math.inf, 1.0)
+        factor = max(0.0, self._random.gauss(1.0, self._device.jitter))
+        return factor * times if time.monotonic() > self._began + after_s else factor
+
+    def _throw_away_step(self) -> None:
+        self._spare.step(next(self._batches))
+        self._spare.scheduler.step()
+
+
+class Worker(Learner):
+    """It counts and times its own work. Rank 0 also keeps the models that are tested afterwards."""
+
+    def __init__(self, trial: Trial, rank: int, steps: int) -> None:
+        seed = 1000 * trial.seed + rank
+        self._handicap = Handicap(trial.workload, trial.devices[rank], trial.sizes[rank], seed)
+        torch.manual_seed(trial.seed)
+        super().__init__(trial.workload, steps, trial.lr_scale)
+        self.samples = 0
+        self._trial, self._rank = trial, rank
+        self._due = [round(p * steps) for p in CURVE_POINTS] if trial.curve and not rank else []
+        self._snapshots: list[tuple[float, dict[str, Tensor]]] = []
+        self._began = self._ended = math.nan
+
+    def start(self) -> None:
+        self._began = time.monotonic()
+
+    def train(self, batch: Sequence[Tensor], at_step: int, weight: float = 1.0) -> Tensor:
+        if self._due and at_step >= self._due[0]:
+            del self._due[0]
+            state = {name: value.clone() for name, value in self.model.state_dict().items()}
+            self._snapshots.append((time.monotonic() - self._began, state))
+        self._handicap.pay()
+        self.samples += len(batch[0])
+        return self.step(batch, weight)
+
+    def stop(self) -> None:
+        self._ended = time.monotonic()
+
+    def result(self) -> Result:
+        result: Result = {"began": self._began, "ended": self._ended, "samples": self.samples}
+        if self._rank == 0 and self._trial.workload.test:
+            quality = result["quality"] = {"test_loss": self._test_loss()}
+            if self._trial.curve:
+                last = (self._ended - self._began, quality["test_loss"])
+                quality["curve"] = [*self._earlier_losses(), last]
+        return result
+
+    def _earlier_losses(self) -> Iterator[tuple[float, float]]:
+        for at_s, state in self._snapshots:
+            self.model.load_state_dict(state)
+            yield at_s, self._test_loss()
+
+    @torch.no_grad()
+    def _test_loss(self) -> float:
+        test = self._trial.workload.test
+        self.model.eval()
+        batches = (test[at : at + _TEST_BATCH_SIZE] for at in range(0, len(test), _TEST_BATCH_SIZE))
+        return sum(float(self._loss(self.model, b)) * len(b[0]) for b in batches) / len(test)
+
+
+def endless(loader: Iterable[Sequence[Tensor]]) -> Iterator[Sequence[Tensor]]:
+    return itertools.chain.from_iterable(itertools.repeat(loader))
+
+
+def lockstep_steps(trial: Trial, multiple_of: int = 1) -> int:
+    return math.ceil(trial.samples / sum(trial.sizes) / multiple_of) * multiple_of
+
+
+def shard(trial: Trial, rank: int, steps: int) -> DataLoader:
+    """This rank's part of each step. As with `DistributedSampler`, the last step is padded."""
+    data, sizes = trial.workload.train, trial.sizes
+    generator = torch.Generator().manual_seed(trial.seed)
+    passes = math.ceil(steps * sum(sizes) / len(data))
+    order = torch.cat([torch.randperm(len(data), generator=generator) for _ in range(passes)])
+    own = order[: steps * sum(sizes)].view(steps, -1).split(sizes, dim=1)[rank]
+    return DataLoader(data, batch_sampler=own.tolist())
