@@ -60,7 +60,9 @@ class Cohort:
 
     def let_a_second_pass(self):
         pulse = m.Pulse(({"training": 0.98}, {"exchange": 0.02}), Resources(process_ram=1e9))
-        self._replies += [(rank, each) for rank in range(self._size) for each in (m.Heartbeat(), pulse)]
+        self._replies += [
+            (rank, each) for rank in range(self._size) for each in (m.Heartbeat(), pulse)
+        ]
         self._answer()
 
     def _answer(self):
@@ -119,7 +121,9 @@ def measure():
 
 
 if __name__ == "__main__":
-    print("| Simulated workers | Decisions, ms a round | With the wire | By the clock, ms a second |")
+    print(
+        "| Simulated workers | Decisions, ms a round | With the wire | By the clock, ms a second |"
+    )
     print("|---|---|---|---|")
     for size in SIZES:
         print(f"| {size:,} | " + " | ".join(f"{cost:.1f}" for cost in costs(size)) + " |")

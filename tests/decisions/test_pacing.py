@@ -98,7 +98,7 @@ def test_sync_is_one_step_each_in_the_order_of_the_data():
     script.lookahead = 2
     world = World(make_job(31, policy="sync"), 3, script)
     trained, momenta = [], set()
-    world.watchers.append(lambda _, x: isinstance(x, m.Reduce) and momenta.add(x.momentum))
+    world.watchers.append(lambda _, x: isinstance(x, m.Reduce) and momenta.add(x.step.momentum))
     world.watchers.append(
         lambda w, x: (
             isinstance(x, m.Arrival) and x.work and trained.append((w.rank, x.work.trained))
@@ -143,7 +143,7 @@ def test_fixed_shares_ignore_speed():
 def test_cohort_momentum_follows_the_weights(step_s, momentum):
     world = World(make_job(4000), len(step_s), speeds(*step_s))
     seen = []
-    world.watchers.append(lambda _, x: isinstance(x, m.Reduce) and seen.append(x.momentum))
+    world.watchers.append(lambda _, x: isinstance(x, m.Reduce) and seen.append(x.step.momentum))
     world.run()
 
     assert seen[len(seen) // 2] == pytest.approx(momentum, abs=0.01)

@@ -11,6 +11,7 @@ class Collectives:
         self.stalls = lambda command: False
         self.fails = lambda command: False
         self.cannot_reach = lambda worker, peer: False
+        self.duration_s = lambda members: world.exchange_s
         self._world = world
         self._open = {}
 
@@ -34,7 +35,7 @@ class Collectives:
             self._world.later(1, self._finish, member, command, [], report, owner=member)
         for member, own, *_ in parts if not cut_off else ():
             result = _reduced(parts) if isinstance(own, Reduce) else _received(parts, own)
-            delay_s = self._world.exchange_s * self._world.rng.uniform(0.9, 1.1)
+            delay_s = self.duration_s(members) * self._world.rng.uniform(0.9, 1.1)
             result = "a simulated fault" if failed else result
             self._world.later(delay_s, self._finish, member, own, members, result, owner=member)
 
@@ -42,6 +43,7 @@ class Collectives:
         if not all(member.alive for member in members) and self._world.rng.random() < 0.7:
             result = "connection reset by peer"
         worker.results[command.exchange] = result
+        worker.meanwhile()
         self._world.wake(worker)
 
 

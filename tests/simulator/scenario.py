@@ -34,6 +34,7 @@ class Script:
     cannot_save: Callable = _never
     save_s: Callable = lambda worker: 0.05
     drift: Callable = lambda worker: 0.01
+    lr: Callable = lambda worker: None
     gpu: Callable = lambda worker: None
     route: Callable = lambda worker: Route()
     validation_batches: int = 23

@@ -34,12 +34,15 @@ class SimWorker:
         self.asleep = False
         self.inbox = deque()
         self.results = {}  # Of collectives, by exchange.
+        self.meanwhile = lambda: None  # What its background thread does with a new result.
+        self._answered = None
         self.epoch = -1
         self.is_primary = False
         self.steps = 0
         self.windows = []  # (epoch, steps, seconds) for each.
         self.saved = []  # (epoch, stage, state) for each checkpoint that it was asked for.
         self.evaluated = []  # How many batches it scored in each call.
+        self._may_lead, self._led, self._led_s = 0, 0, 0.0
         self._staged = None
         self._left_epoch, self._stop, self._audit = None, False, False
         self.life = self._live()
@@ -84,6 +87,7 @@ class SimWorker:
             self.outcome = dismissed.args[0]
 
     def crash(self):
+        self.meanwhile = lambda: None
         self.send(m.Crash("raised a simulated error"))
         while not isinstance(self.outcome, m.Dismiss | m.Finish):
             while not self.inbox:
@@ -99,8 +103,9 @@ class SimWorker:
         if script.edits_at_top(self) and self.progress.place < training(self.epoch):
             self._edit("top")
         release = yield from self._meet(training(self.epoch))
+        led = 0
         while isinstance(release, m.Window):
-            release = yield from self._window(release)
+            release, led = yield from self._window(release, led)
         metrics = {}
         if script.evaluates(self):
             metrics = yield from self._evaluate()
@@ -113,12 +118,13 @@ class SimWorker:
     def _edit(self, where):
         self.module = replace(self.module, edits=(*self.module.edits, (self.epoch, where)))
 
-    def _window(self, window):
+    def _window(self, window, led):
         assert self.progress.place == training(self.epoch), "a window for another epoch"
         grain, began = self.job.recipe.grain, self.now
         available = min(window.steps, spans.pieces(window.lease, grain))
+        assert led <= available, "a lead beyond the limit"
         assert available, "a window with nothing to do"
-        steps, nan, left = 0, False, False
+        steps, nan, left, step_s = led, False, False, self._led_s / (led or 1)
         while steps < available:
             yield self.script.step_s(self)
             steps += 1
@@ -126,7 +132,7 @@ class SimWorker:
             nan |= self.script.makes_nan(self)
             left = self.script.breaks(self)
             self._stop |= self.script.stops(self)
-            step_s = (self.now - began) / steps
+            step_s = (self.now - began) / (steps - led)
             ends_s = self.now - began + step_s - step_s / max(window.pace, 2)
             late = window.deadline_s is not None and ends_s > window.deadline_s
             if left or self._stop or self.inbox or late:
@@ -135,27 +141,52 @@ class SimWorker:
             self.world.oracle.cut_short.add(self.epoch)
             self.world.oracle.stopped |= self._stop
             self._left_epoch = self.epoch if left else self._left_epoch
-        pieces = [
-            (at, min(at + grain, end))
-            for start, end in window.lease
-            for at in range(start, end, grain)[:steps]
-        ]
-        trained = spans.join(pieces[:steps])
-        self.windows.append((self.epoch, steps, self.now - began))
+        trained, busy_s = (
+            self._front(window.lease, steps),
+            self.now - began + self._led_s * bool(led),
+        )
+        self.windows.append((self.epoch, steps, busy_s))
         if not nan:
             self.module = self.module.trained_on(self.epoch, bits(trained))
         size = float(spans.size(trained))
         work = m.Work(
             trained=trained,
-            busy_s=self.now - began,
+            busy_s=busy_s,
             step_s=step_s,
             warm=self.steps > 1,
             sums={"one": Sum(size, size)},
             non_finite="weight" if nan else None,
             drift=self.script.drift(self),
+            lr=self.script.lr(self),
         )
         awaits = closing(self.epoch) if left else training(self.epoch)
-        return (yield from self._arrive(awaits, work=work))
+        unused = spans.cut(window.lease, spans.size(trained))[1]
+        self._may_lead = 0 if left or self._stop else min(window.lead, spans.pieces(unused, grain))
+        self._led = 0
+        release = yield from self._arrive(awaits, work=work)
+        self._may_lead, lead = 0, self._front(unused, self._led)
+        kept = isinstance(release, m.Window) and self._front(release.lease, self._led) == lead
+        return release, self._led if kept else 0
+
+    def _front(self, lease, steps):
+        grain = self.job.recipe.grain
+        pieces = [
+            (at, min(at + grain, end))
+            for start, end in lease
+            for at in range(start, end, grain)[:steps]
+        ]
+        return spans.join(pieces[:steps])
+
+    def _lead(self, command):
+        """Train while the exchange runs. The samples reach the module with the next window."""
+        most, self._may_lead, began = self._may_lead, 0, self.now
+        self.meanwhile = lambda: self._answer(command)
+        while self._led < most and not self.inbox:
+            yield self.script.step_s(self)
+            self._led += 1
+            self.steps += 1
+        self._led_s = self.now - began
+        self.meanwhile = lambda: None
 
     def _evaluate(self):
         batches, key, scored = self.script.validation_batches, f"epoch {self.epoch}", 0
@@ -215,10 +246,19 @@ class SimWorker:
         if superseded():
             return
         self.world.collectives.enter(self, command)
-        while command.exchange not in self.results:
-            if superseded():
-                return
-            yield None
+        reduces = isinstance(command, m.Reduce) and command.weight
+        if reduces and self._may_lead:
+            yield from self._lead(command)
+        elif not reduces and getattr(command, "source", None) != command.group.index:
+            self._led = 0
+        while self._answered != command.exchange and not superseded():
+            if not self._answer(command):
+                yield None
+
+    def _answer(self, command):
+        if command.exchange not in self.results:
+            return False
+        self._answered = command.exchange
         result = self.results.pop(command.exchange)
         if isinstance(result, m.CutOff):
             self.send(result)
@@ -227,6 +267,7 @@ class SimWorker:
         else:
             self._staged = result
             self.send(m.Done(command.exchange))
+        return True
 
     def _commit(self, commit):
         if commit.action == "apply":

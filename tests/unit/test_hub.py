@@ -13,6 +13,8 @@ import pytest
 import torch
 
 from paceline import _shelf
+from paceline._codec import CODECS
+from paceline._exchange.compression import Compressor
 from paceline._exchange.hub import HubExchange
 from paceline._exchange.interface import Abandoned, ExchangeError
 from paceline._protocol.errors import RunFailed
@@ -111,6 +113,22 @@ def test_all_get_the_same_sum_and_the_givers_bytes(head, hosts, local):
         assert all(map(torch.equal, first, other))
     expected = map(sum, zip(*map(values, range(len(members))), strict=True))
     torch.testing.assert_close(first[:-1], list(expected))
+
+
+@pytest.mark.parametrize(("name", "error"), [("bf16", 0.1), ("int8", 0.25)])
+def test_packed_changes_are_summed_on_the_way(head, name, error):
+    members = head.cohort(2, 1)
+    values = [torch.randn(400_001, generator=torch.Generator().manual_seed(n)) for n in range(3)]
+    expected = sum(values)
+
+    def work(member):
+        change = values[member.index]
+        Compressor(CODECS[name]).all_reduce(member.enter(1), change, 3, idle=False)
+
+    together(members, work)
+
+    assert torch.equal(values[0], values[1]) and torch.equal(values[0], values[2])
+    assert 0 < (values[0] - expected).abs().max() < error
 
 
 def test_a_member_that_leaves_fails_the_others_and_a_new_group_works(head):

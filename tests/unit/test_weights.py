@@ -1,13 +1,18 @@
 """The outer step, with the exchange replaced by a plain sum."""
 
 import copy
+import math
 
 import pytest
 import torch
 from torch import nn
 
 from paceline import UsageError
+from paceline._coordinator.outer import outer_step
+from paceline._protocol.messages import OuterStep
+from paceline._protocol.settings import parse_settings
 from paceline._training import slots
+from paceline._training.lead import Lead
 from paceline._training.weights import Weights
 
 CPU = torch.device("cpu")
@@ -33,7 +38,9 @@ def merge(replicas, weights, momentum=0.0):
         total = sum(lane)
         for buffer in lane:
             buffer.copy_(total)
-    return [replica.apply(momentum) for replica in replicas], sum(map(len, buffers[0]))
+    return [replica.apply(OuterStep(momentum, 1, momentum, 2)) for replica in replicas], sum(
+        map(len, buffers[0])
+    )
 
 
 def test_cohort_momentum_is_nesterov_on_the_weighted_change():
@@ -146,3 +153,56 @@ def test_moving_keeps_tied_buffers_tied():
     slots.move(model, torch.device("meta"))
 
     assert model[1].running_mean is model[0].running_mean and model[0].running_mean.is_meta
+
+
+def test_slowmo_and_diloco_step_as_their_papers_say():
+    for name, nesterov in (("slowmo", False), ("diloco", True)):
+        models, replicas = cohort(nn.Linear(5, 3, bias=False))
+        reference = models[0].weight.detach().clone()
+        step = outer_step([0.5, 0.5], parse_settings({"outer": name}))
+        rate, momentum = (0.7, 0.9) if nesterov else (1.0, 0.7)
+        sgd = torch.optim.SGD([reference], lr=rate, momentum=momentum, nesterov=nesterov)
+        for _ in range(4):
+            change = torch.randn(3, 5)
+            for model, replica in zip(models, replicas, strict=True):
+                model.weight.data += change
+                replica.inspect()
+                replica.contribution(1.0, {}, 0)
+                replica.apply(step)
+            reference.grad = -change
+            sgd.step()
+        torch.testing.assert_close(models[0].weight.detach(), reference)
+
+
+@pytest.mark.parametrize(
+    ("outer", "message"),
+    [
+        (lambda weights, change, *_: weights + change, "in place"),
+        (lambda weights, change, state, _: state.update(count=1), r"state\['count'\] must be"),
+        (lambda weights, *_: weights.div_(0), "NaN or infinite"),
+    ],
+)
+def test_an_outer_optimizer_that_breaks_the_protocol_is_named(outer, message):
+    model = nn.Linear(2, 2)
+    weights = Weights(
+        model, CPU, lambda: set(map(id, model.parameters())), momentum=True, outer=outer
+    )
+    weights.contribution(1.0, {}, 0)
+    with pytest.raises(UsageError, match=message):
+        weights.apply(OuterStep(0, 1, 0, 1))
+
+
+@pytest.mark.parametrize(("blend", "expected"), [(1.0, 25.0), (0.25, 17.5)])
+def test_a_lead_lifts_off_exactly_and_goes_back_on_the_new_commit(blend, expected):
+    weight, mean, count = torch.tensor([10.0]), torch.tensor([1.0, math.inf]), torch.tensor(4)
+    lead = Lead(blend)
+    lead.begin([weight], [mean, count])
+    weight += 5
+    mean += 1
+    count += 3
+
+    lead.lift_off()
+    assert (weight.item(), mean.tolist(), count.item()) == (10, [1, math.inf], 4)
+    weight.fill_(20), mean[0].fill_(7), count.fill_(9)
+    lead.put_back()
+    assert (weight.item(), mean.tolist(), count.item()) == (expected, [8, math.inf], 12)

@@ -58,7 +58,9 @@ def _with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.signature(command)
     parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
     for setting in SETTINGS.values():
-        default = "" if setting.default is None else f" Default: {str(setting.default).lower()}."
+        default = (
+            "" if setting.default in (None, ()) else f" Default: {str(setting.default).lower()}."
+        )
         option = typer.Option(
             None,
             metavar="VALUE",

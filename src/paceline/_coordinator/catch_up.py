@@ -26,6 +26,7 @@ class CatchUp:
             for member in roster
             if member.arrival
             and (member.needs_state or not member.current)
+            and not member.aside
             and not self.can_wait(member)
         ]
         if not behind or not ready:

@@ -12,6 +12,9 @@ from paceline._protocol.ticket import Muster
 # A longer gap between two events means that the coordinator itself was not running.
 _PAUSE_S = 1.0
 
+# No decision follows from these.
+_IN_PASSING = (m.Heartbeat, m.Pulse, m.Describe, m.Publish)
+
 
 class Coordinator:
     def __init__(self, muster: Muster) -> None:
@@ -33,7 +36,8 @@ class Coordinator:
             self._after_the_end(event, self.ended)
         else:
             self._dispatch(event)
-        if self._run and not self.ended:
+        in_passing = isinstance(event, e.Received) and isinstance(event.message, _IN_PASSING)
+        if self._run and not self.ended and not in_passing:
             self._run.advance()
             if self._run.course.ended:
                 self._end(self._run.course.ended)

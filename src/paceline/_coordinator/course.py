@@ -104,6 +104,7 @@ class Course:
         if self.ended or self.exchanges.running:
             return False
         self._reconsider_completion()
+        self.rounds.bench.review(all_are_needed=self.journal.progress.stage == "done")
         if self.exchanges.verdict:
             self.rounds.drop()
         if verdict := self.exchanges.verdict or self.rounds.verdict:

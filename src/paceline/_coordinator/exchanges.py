@@ -28,6 +28,7 @@ class Exchanges:
     def __init__(self, out: Outbox, settings: Settings) -> None:
         self.verdict: str | None = None  # Set when the attempts are used up.
         self.members: Sequence[Member] = ()  # Of the latest group.
+        self.took_s = 0.0  # The latest that succeeded.
         self._out = out
         self._settings = settings
         self._running: _Running | None = None
@@ -84,7 +85,8 @@ class Exchanges:
         running.pending.discard(member)
         if not running.pending:
             self._running, self._failures = None, 0
-            self._longest_s = max(self._longest_s, self._out.now - running.since)
+            self.took_s = self._out.now - running.since
+            self._longest_s = max(self._longest_s, self.took_s)
             if self._backend == "nccl":
                 self._nccl_works = True
             running.finish(exchange)
@@ -138,6 +140,7 @@ class Exchanges:
         before, asked = self._backend, self._settings.backend
         gpus = {member.worker.gpu for member in self.members} - {None}
         nccl_fits = len(gpus) == len(self.members) and self._nccl_works is not False
+        nccl_fits &= self._settings.nccl_can_serve
         spans_hosts = len({member.route.site for member in self.members}) > 1
         tunnelled = spans_hosts and any(member.route.tunnel for member in self.members)
         if asked != "auto":

@@ -47,6 +47,10 @@ class Ledger:
         self._leases = {rank: spans.join(own) for rank, own in leases.items()}
         return self._leases
 
+    def held(self, rank: int) -> int:
+        """The steps in this rank's lease."""
+        return spans.pieces(self._leases.get(rank, ()), self._grain)
+
     def commit(self, windows: Mapping[int, Spans]) -> None:
         """Mark each rank's window as trained. Raises `ValueError` if a sample already is."""
         self.trained = spans.union([*self.trained, *(s for own in windows.values() for s in own)])

@@ -4,7 +4,7 @@ import heapq
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from paceline._coordinator.roster import Member
 from paceline._coordinator.tuner import FIRST_WINDOW_STEPS
@@ -24,6 +24,7 @@ class Plan:
     lease: Steps  # The limit, and what its loader may prefetch for later.
     expected_s: float | None  # None while no speed is known.
     deadline_s: float | None = None
+    lead: Steps = field(default_factory=dict)  # What may follow while the window is exchanged.
 
 
 def plan(
@@ -50,6 +51,44 @@ def plan(
     quotas = {rank: min(anchor_steps * anchor_s / s, most) for rank, s in step_s.items()}
     steps = apportion(min(left, round(sum(quotas.values()))), quotas)
     return Plan(steps, steps, _with_lookahead(members, steps, left), expected_s=None)
+
+
+def plan_with_leads(
+    members: Sequence[Member],
+    left: int,
+    window_s: float | None,
+    settings: Settings,
+    *,
+    done: int,
+    leading: Steps,
+    exchange_s: float,
+) -> Plan:
+    """For `async`. `leading` is the most that each may have done during the last exchange, which
+    took `exchange_s`. Those steps open its window, and the rest is planned as ever."""
+    step_s, measured = _step_times(members)
+    led = {rank: leading.get(rank, 0) for rank in step_s}
+    rest = left - sum(led.values())
+    if not measured:
+        return plan(members, left, window_s, settings, done=done)
+    nothing = dict.fromkeys(step_s, 0)
+    base = Plan(nothing, nothing, nothing, 0.0, 0.0)
+    base = plan(members, rest, window_s, settings, done=done) if rest else base
+    assert base.expected_s is not None and base.deadline_s is not None
+    lease = {rank: led[rank] + base.lease[rank] for rank in led}
+    spare = left - sum(lease.values())
+    if not spare and base.lease == base.expected:
+        # This window ends the epoch, so it includes whatever of the leads is still to do.
+        undone_s = max(0.0, max(led[rank] * step_s[rank] for rank in led) - exchange_s)
+        times_s = base.expected_s + undone_s, base.deadline_s + _STRETCH * undone_s
+        return Plan(lease, lease, lease, *times_s)
+    # Enough to cover an exchange like the last, but never more than the window itself.
+    lead = {
+        rank: min(base.expected[rank], round(_SLACK * exchange_s / step_s[rank])) for rank in led
+    }
+    if sum(lead.values()) <= spare:
+        lease = {rank: lease[rank] + lead[rank] for rank in lease}
+    expected = {rank: led[rank] + base.expected[rank] for rank in led}
+    return replace(base, expected=expected, limit=lease, lease=lease, lead=lead)
 
 
 def apportion(total: int, weights: Mapping[int, float]) -> Steps:

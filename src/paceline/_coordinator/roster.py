@@ -30,6 +30,7 @@ class Member:
     in_window: bool = False
     evaluating: bool = False
     leaving: int | None = None  # The signal that it got.
+    aside: bool = False  # It costs the cohort more than it gives, and sits out for a while.
     crashed: bool = False  # Kept only to write a last checkpoint.
     speed: Speed = field(default_factory=Speed)
 
@@ -55,6 +56,7 @@ class Roster:
     def __init__(self) -> None:
         self._by_rank: dict[int, Member] = {}
         self._by_link: dict[int, Member] = {}
+        self._in_order: list[Member] | None = None
         self.primary_rank = 0
         self.ranks = 0  # Ranks below this have been given out.
         self.failures = 0
@@ -62,17 +64,21 @@ class Roster:
 
     def __iter__(self) -> Iterator[Member]:
         """Members by rank. It is safe to remove some on the way."""
-        return iter([self._by_rank[rank] for rank in sorted(self._by_rank)])
+        if self._in_order is None:
+            self._in_order = [self._by_rank[rank] for rank in sorted(self._by_rank)]
+        return iter(self._in_order)
 
     def __len__(self) -> int:
         return len(self._by_rank)
 
     def add(self, member: Member) -> None:
         self._by_rank[member.rank] = self._by_link[member.link] = member
+        self._in_order = None
         self.ranks = max(self.ranks, member.rank + 1)
 
     def remove(self, member: Member) -> None:
         del self._by_rank[member.rank], self._by_link[member.link]
+        self._in_order = None
         self.usage.forget(member.rank)
 
     def with_rank(self, rank: int) -> Member | None:
@@ -93,6 +99,10 @@ class Roster:
     def ready(self) -> list[Member]:
         """Members that hold the committed model and wait for a command."""
         return [member for member in self if member.current and member.arrival]
+
+    def working(self) -> list[Member]:
+        """Those of `ready` that take part in rounds."""
+        return [member for member in self if member.current and member.arrival and not member.aside]
 
     @property
     def primary(self) -> Member | None:

@@ -1,6 +1,5 @@
 """One round of training: deal windows, collect them, reduce, commit."""
 
-import itertools
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,17 +10,17 @@ from paceline._coordinator import pacing
 from paceline._coordinator.exchanges import Exchanges
 from paceline._coordinator.journal import Action, Journal
 from paceline._coordinator.ledger import Ledger
+from paceline._coordinator.lessons import Lessons
 from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.outer import outer_step
 from paceline._coordinator.roster import Member, Roster
 from paceline._coordinator.saves import Saves
-from paceline._coordinator.tuner import Tuner
 from paceline._protocol import records, spans
 from paceline._protocol.job import Job
 from paceline._protocol.messages import Close, Group, Reduce, Window, Work
 from paceline._protocol.progress import Progress, training
 from paceline._protocol.sums import add_sums, rolled_up
 
-MAX_MOMENTUM = 0.7
 MIN_PATIENCE_S = 2.0
 _WINDOWS_OF_PATIENCE = 3
 _REJECTIONS_ALLOWED = 4  # Among the last `_REJECTION_MEMORY` rounds.
@@ -56,7 +55,9 @@ class Rounds:
         self._journal = journal
         self._exchanges = exchanges
         self._saves = saves
-        self._tuner = Tuner(job.settings)
+        self._lessons = Lessons(out, job, roster)
+        self.bench = self._lessons.bench
+        self._leads: pacing.Steps = {}  # Those that the last exchange allowed.
         self._ledger = self._new_ledger()
         self._round: _Round | None = None
         self._rejections: deque[bool] = deque(maxlen=_REJECTION_MEMORY)
@@ -70,19 +71,17 @@ class Rounds:
         progress, settings = self._journal.progress, self._job.settings
         if self._ledger.trained != progress.trained:
             self._ledger = self._new_ledger()
-        ready = self._roster.ready()
+        ready = self._roster.working()
         if ready and (not self._ledger.steps_left or any(self._early_exit())):
             self._round = _Round(self._out.now, set())  # An empty one, to end the epoch.
             return True
         members = [m for m in ready if m.arrival and m.arrival.awaits == training(progress.epoch)]
         if not members:
             return False
-        self._tuner.window_s = progress.window_s
-        plan = pacing.plan(
-            members, self._ledger.steps_left, progress.window_s, settings, done=progress.step
-        )
+        self._lessons.tuner.window_s = progress.window_s
+        plan = self._plan(members)
         leases = self._ledger.lease(plan.lease, interleave=settings.policy == "sync")
-        cohort_steps = sum(plan.expected.values())
+        cohort, cohort_steps = self._roster.cohort, sum(plan.expected.values())
         self._round = _Round(self._out.now, set(), plan)
         for member in members:
             if not plan.limit[member.rank]:
@@ -93,7 +92,8 @@ class Rounds:
                 steps=plan.limit[member.rank],
                 deadline_s=plan.deadline_s,
                 pace=cohort_steps / plan.expected[member.rank],
-                cohort=self._roster.cohort,
+                cohort=cohort,
+                lead=plan.lead.get(member.rank, 0),
             )
             self._out.send(member.link, window)
             member.arrival, member.in_window = None, True
@@ -121,7 +121,7 @@ class Rounds:
     def go_on_without_the_rest(self) -> bool:
         """Stop waiting for windows that are still out. False if nobody is here to go on."""
         round_ = self._round
-        if round_ is None or not round_.pending or not self._roster.ready():
+        if round_ is None or not round_.pending or not self._roster.working():
             return False
         round_.set_aside += sorted(round_.pending, key=lambda member: member.rank)
         round_.closing = False
@@ -167,7 +167,7 @@ class Rounds:
         assert round_ is not None
         if round_.pending and not self._set_late_workers_aside(round_):
             return False
-        members = self._roster.ready()
+        members = self._roster.working()
         if not members:
             return False
         reports = {m: m.arrival.work for m in members if m.arrival and m.arrival.work}
@@ -179,6 +179,17 @@ class Rounds:
         else:
             self._reduce(members, reports, good)
         return True
+
+    def _plan(self, members: Sequence[Member]) -> pacing.Plan:
+        progress, settings, ledger = self._journal.progress, self._job.settings, self._ledger
+        given = members, ledger.steps_left, progress.window_s, settings
+        if settings.policy != "async":
+            return pacing.plan(*given, done=progress.step)
+        leading = {rank: min(lead, ledger.held(rank)) for rank, lead in self._leads.items()}
+        took_s = self._exchanges.took_s
+        return pacing.plan_with_leads(
+            *given, done=progress.step, leading=leading, exchange_s=took_s
+        )
 
     def _new_ledger(self) -> Ledger:
         recipe = self._job.recipe
@@ -222,17 +233,13 @@ class Rounds:
         samples = {member: spans.size(work.trained) for member, work in good.items()}
         total = sum(samples.values())
         weights = {member: count / total for member, count in samples.items()}
-        momentum = 0.0
-        if self._job.settings.outer == "momentum":
-            momentum = min(MAX_MOMENTUM, 1 - sum(weight**2 for weight in weights.values()))
+        step = outer_step(weights.values(), self._job.settings)
         lightest_first = sorted(good, key=samples.__getitem__)
         changed = {index: m.rank for m in lightest_first for index in good[m].changed}
 
         def command(member: Member, exchange: int, group: Group) -> Reduce:
             weight = weights.get(member, 0.0)
-            return Reduce(
-                exchange=exchange, group=group, weight=weight, momentum=momentum, changed=changed
-            )
+            return Reduce(exchange=exchange, group=group, weight=weight, step=step, changed=changed)
 
         self._exchanges.start(
             members, command, lambda id_: self._commit(members, reports, good, "apply", id_)
@@ -249,13 +256,22 @@ class Rounds:
         round_, self._round = self._round, None
         assert round_ is not None
         self._ledger.commit({member.rank: work.trained for member, work in good.items()})
-        record, first_step = self._measure(round_, reports, good), self._journal.progress.step
+        self._leads = round_.plan.lead if round_.plan and action == "apply" else {}
+        record = self._lessons.learn(
+            members,
+            reports,
+            good,
+            plan=round_.plan,
+            clean=round_.clean,
+            duration_s=self._out.now - round_.opened_at,
+            exchange_s=self._exchanges.took_s if action == "apply" else 0.0,
+        )
         rejected = {m: work.non_finite for m, work in reports.items() if work.non_finite}
-        self._journal.commit(self._next_progress(good), members, action, exchange)
+        self._journal.commit(self._next_progress(good, record.steps), members, action, exchange)
         if reports:
             progress = self._journal.progress
-            steps = progress.step - first_step
-            self._out.emit(replace(record, round=progress.round, step=progress.step, steps=steps))
+            where = {"round": progress.round, "epoch": progress.epoch, "step": progress.step}
+            self._out.emit(replace(record, trained=spans.size(progress.trained), **where))
             self._reject(rejected, healthy=any(m.current and m not in rejected for m in members))
         for member in round_.set_aside:
             if not member.current and self._roster.with_rank(member.rank) is member:
@@ -264,14 +280,14 @@ class Rounds:
                 self._out.emit(records.Note(text))
         self._saves.after_commit()
 
-    def _next_progress(self, good: Mapping[Member, Work]) -> Progress:
-        before, grain = self._journal.progress, self._job.recipe.grain
+    def _next_progress(self, good: Mapping[Member, Work], steps: int) -> Progress:
+        before = self._journal.progress
         progress = replace(
             before,
             trained=self._ledger.trained,
-            step=before.step + sum(spans.pieces(work.trained, grain) for work in good.values()),
+            step=before.step + steps,
             sums=add_sums(before.sums, *(work.sums for work in good.values())),
-            window_s=self._tuner.window_s or before.window_s,
+            window_s=self._lessons.tuner.window_s or before.window_s,
         )
         left, stop = self._early_exit()
         unfinished = self._ledger.steps_left > 0
@@ -279,56 +295,6 @@ class Rounds:
             return progress
         self._journal.history = (*self._journal.history[: progress.epoch], rolled_up(progress.sums))
         return replace(progress, stage="closing", stopped=stop, cut=stop and unfinished)
-
-    def _measure(
-        self, round_: _Round, reports: Mapping[Member, Work], good: Mapping[Member, Work]
-    ) -> records.Round:
-        """Let the tuner learn from the round, and describe it."""
-        duration_s = self._out.now - round_.opened_at
-        drift = max((w.drift for w in reports.values() if w.drift is not None), default=None)
-        sync_s = reason = None
-        if round_.clean and good:
-            longest_s = max(work.busy_s for work in reports.values())
-            sync_s = max(0.0, duration_s - longest_s)
-            reason = self._tune(round_, good, sync_s, drift)
-        return records.Round(
-            round=0,
-            step=0,
-            epoch=self._journal.progress.epoch,
-            trained=spans.size(self._ledger.trained),
-            duration_s=duration_s,
-            shares=tuple(_share(m.rank, work, counts=m in good) for m, work in reports.items()),
-            metrics=rolled_up(add_sums(*(work.sums for work in good.values()))),
-            sync_s=sync_s,
-            drift=drift,
-            window_s=self._tuner.window_s,
-            reason=reason,
-        )
-
-    def _tune(
-        self, round_: _Round, good: Mapping[Member, Work], sync_s: float, drift: float | None
-    ) -> str | None:
-        step_s = {m: m.speed.step_s for m in good if m.speed.warm and m.speed.step_s}
-        settings = self._job.settings
-        calibrating = not settings.lockstep and round_.plan and round_.plan.expected_s is None
-        if settings.policy == "sync" or calibrating or len(step_s) < len(good):
-            return None
-        anchor_s = max(step_s.values())
-        waiting_s = 0.0
-        if not settings.lockstep:
-            # Steps do not end together. That costs up to one step a round, which a longer window
-            # spreads thinner. Any wait beyond it would only grow with the window.
-            longest_s = max(work.busy_s for work in good.values())
-            lost_steps = sum((longest_s - good[m].busy_s) / s for m, s in step_s.items())
-            waiting_s = min(anchor_s, lost_steps / sum(1 / s for s in step_s.values()))
-        reason = self._tuner.observe(cost_s=sync_s + waiting_s, anchor_s=anchor_s, drift=drift)
-        if self._tuner.drift_is_alarming:
-            self._out.alert(
-                "drift",
-                f"the workers' models keep drifting apart ({drift:.3f} of their size); lower the "
-                "learning rate, or raise overhead_target for shorter windows",
-            )
-        return reason
 
     def _reject(self, rejected: Mapping[Member, str], *, healthy: bool) -> None:
         self._rejections.append(bool(rejected))
@@ -342,10 +308,3 @@ class Rounds:
                     f"{text}, and {sum(self._rejections)} of the last {len(self._rejections)} "
                     "rounds had such numbers; check the learning rate and the data"
                 )
-
-
-def _share(rank: int, work: Work, *, counts: bool) -> records.Share:
-    if not counts:
-        return records.Share(rank, 0, work.busy_s, work.data_s)
-    sums = dict(itertools.islice(work.sums.items(), records.METRICS_IN_A_SHARE))
-    return records.Share(rank, spans.size(work.trained), work.busy_s, work.data_s, sums)

@@ -4,11 +4,10 @@ import statistics
 from collections import deque
 from itertools import pairwise
 
+from paceline._coordinator.guards import DRIFT_LIMIT, RISES, Guards
 from paceline._protocol.settings import Settings
 
 FIRST_WINDOW_STEPS = 10
-DRIFT_LIMIT = 0.05
-_RISES = 3
 _ROUNDS_HELD_BEFORE_ALERT = 8
 
 
@@ -20,18 +19,29 @@ class Tuner:
         self._target = settings.overhead_target
         self._guarded = settings.drift_guard
         self._costs_s: deque[float] = deque(maxlen=5)
-        self._drifts: deque[float] = deque(maxlen=_RISES + 1)
+        self._drifts: deque[float] = deque(maxlen=RISES + 1)
         self._rounds_held = 0
+        self._guards = Guards(settings)
 
     @property
     def drift_is_alarming(self) -> bool:
         """True once, when holding the window has not stopped drift from rising."""
         return self._rounds_held == _ROUNDS_HELD_BEFORE_ALERT
 
-    def observe(self, *, cost_s: float, anchor_s: float, drift: float | None) -> str:
+    def observe(
+        self,
+        *,
+        cost_s: float,
+        anchor_s: float,
+        drift: float | None,
+        least_s: float = 0.0,
+        lr: float | None = None,
+        longest_s: float | None = None,
+    ) -> str:
         """Take in one round, and say why the window is now what it is.
 
-        `anchor_s` is the slowest worker's time for one step.
+        `anchor_s` is the slowest worker's time for one step. The window should last `least_s`,
+        whatever its cost, and the script's guards allow it `longest_s`.
         """
         self._costs_s.append(cost_s)
         if drift is not None:
@@ -39,12 +49,22 @@ class Tuner:
         self._rounds_held = self._rounds_held + 1 if self._drift_is_rising() else 0
 
         before = self.window_s or FIRST_WINDOW_STEPS * anchor_s
+        reason = self._follow_the_cost(before, anchor_s, least_s)
+        ceiling = self._guards.ceiling(before, self._drifts, lr, longest_s)
+        if ceiling and self.window_s and ceiling[0] < self.window_s:
+            self.window_s = max(ceiling[0], anchor_s)
+            return f"{'shrunk' if self.window_s < before else 'held'}: {ceiling[1]}"
+        return reason
+
+    def _follow_the_cost(self, before: float, anchor_s: float, least_s: float) -> str:
         cost_s = statistics.median(self._costs_s)
-        wanted = cost_s / self._target
+        wanted = max(cost_s / self._target, least_s)
         overhead = f"synchronising costs {cost_s / before:.1%} of the window"
+        if least_s and wanted == least_s:
+            overhead = f"an exchange takes {least_s / before:.0%} of the window"
         if wanted > before and self._rounds_held:
             self.window_s = before
-            return f"held: drift has risen {_RISES} rounds running, to {self._drifts[-1]:.3f}"
+            return f"held: drift has risen {RISES} rounds running, to {self._drifts[-1]:.3f}"
         if wanted > before:
             self.window_s = min(wanted, 2 * before)
             return f"grown: {overhead}"
@@ -57,7 +77,7 @@ class Tuner:
     def _drift_is_rising(self) -> bool:
         return (
             self._guarded
-            and len(self._drifts) > _RISES
+            and len(self._drifts) > RISES
             and self._drifts[-1] > DRIFT_LIMIT
             and all(earlier < later for earlier, later in pairwise(self._drifts))
         )

@@ -9,7 +9,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
+from paceline._codec import CHUNK_VALUES, Codec
 from paceline._exchange.groups import CONNECT_TIMEOUT_S, GlooGroup, NcclGroup
 from paceline._exchange.interface import Abandoned, ExchangeError, Unreachable
 from paceline._exchange.reach import Beacon, own_address
@@ -92,6 +94,23 @@ class DistributedExchange:
         options = dist.AllreduceOptions()
         options.timeout = self._timeout
         self._run(tensor, lambda native, staged: native.backend.allreduce([staged], options))
+
+    def all_reduce_packed(self, packed: Tensor, codec: Codec) -> None:
+        """Each member gets one part from all, sums it, and hands the sum round."""
+        assert self._native is not None
+        backend = self._native.backend
+        scatter, gather = dist.AllToAllOptions(), c10d.AllgatherOptions()
+        scatter.timeout = gather.timeout = self._timeout
+        received = torch.empty_like(packed)
+        self._run(packed, lambda *_: backend.alltoall_base(received, packed, [], [], scatter))
+        parts, chunk_bytes = (
+            received.view(backend.size(), -1),
+            CHUNK_VALUES // codec.unit_values * codec.unit_bytes,
+        )
+        for chunk in parts.split(chunk_bytes, dim=1):
+            chunk[0].numpy()[:] = codec.add(row.numpy() for row in chunk)
+        sums = list(packed.view(parts.shape))
+        self._run(packed, lambda *_: backend.allgather([sums], [parts[0]], gather))
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         options = dist.BroadcastOptions()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from paceline._codec import Codec
 from paceline._exchange.interface import Abandoned, ExchangeError
 from paceline._exchange.staging import Staging
 from paceline._protocol.errands import STEP, Attach, Step
@@ -49,6 +50,9 @@ class HubExchange:
 
     def all_reduce(self, tensor: Tensor) -> None:
         self._run(_SUMS[tensor.dtype], tensor)
+
+    def all_reduce_packed(self, packed: Tensor, codec: Codec) -> None:
+        self._run(Step[f"SUM_{codec.name.upper()}"], packed)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         assert self._group is not None

@@ -68,7 +68,7 @@ def _parts(story: Story, live: bool) -> dict[str, object]:
         "launches": list(story.launches),
         # As lists, because JavaScript reorders the keys that look like numbers.
         "metadata": list(story.metadata.items()),
-        "settings": [(name, value) for name, value in settings.items() if value is not None],
+        "settings": [(name, value) for name, value in settings.items() if value not in (None, ())],
         "hardware": {str(rank): tally.hardware for rank, tally in story.crew.tallies.items()},
         "metrics_left_out": story.charts.left_out,
         "notices_dropped": story.notices_dropped,

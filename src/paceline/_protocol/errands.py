@@ -65,8 +65,10 @@ class Step(IntEnum):
 
     SUM_FLOAT32 = 1
     SUM_FLOAT64 = 2
-    GIVE = 3
-    TAKE = 4  # The only one that sends no bytes.
+    SUM_BF16 = 3  # These two are packed, and are summed in fp32.
+    SUM_INT8 = 4
+    GIVE = 5
+    TAKE = 6  # The only one that sends no bytes.
 
 
 STEP = struct.Struct("!BQ")  # With the tensor's size in bytes.

@@ -58,6 +58,8 @@ class Work(Struct, frozen=True, kw_only=True):
     changed: tuple[int, ...] = ()  # The frozen tensors and buffers that changed, by position.
     non_finite: str | None = None  # The name of a tensor that is no longer finite.
     drift: float | None = None  # Of the round before: it is known only after the exchange.
+    lr: float | None = None
+    longest_window_s: float | None = None  # What the script's own guards allow.
 
 
 class Interlude(Struct, frozen=True, kw_only=True):
@@ -247,17 +249,27 @@ class Window(_Message, frozen=True, kw_only=True):
     deadline_s: float | None  # From now. None in lockstep, and while no speed is known.
     pace: float  # Steps that the cohort is expected to do for each of this worker's.
     cohort: Cohort
+    lead: int = 0  # Steps that it may do on the rest of the lease while this window is exchanged.
 
 
 class Close(_Message, frozen=True):
     """End the window after the current step."""
 
 
+class OuterStep(Struct, frozen=True):
+    """`velocity = momentum * velocity + change`, and the weights gain so much of each."""
+
+    momentum: float
+    of_change: float
+    of_velocity: float
+    workers: float  # How many equal workers the round amounts to.
+
+
 class Reduce(_Message, frozen=True, kw_only=True):
     exchange: int
     group: Group
     weight: float
-    momentum: float
+    step: OuterStep
     # Each changed frozen tensor or buffer, and the rank to copy it from if it cannot be averaged.
     changed: dict[int, int]
 

@@ -28,6 +28,7 @@ AlertKind = Literal[
     "log",
     "dashboard",
     "script",
+    "aside",
     "overflow",
 ]
 

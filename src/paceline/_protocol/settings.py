@@ -27,17 +27,39 @@ def _about(purpose: str, accepts: str) -> Meta:
 
 class Settings(Struct, frozen=True, omit_defaults=True):
     policy: Annotated[
-        Literal["cadence", "sync"],
-        _about("Deal work by speed, or step in lockstep as DDP does", "cadence or sync"),
+        Literal["cadence", "sync", "async"],
+        _about(
+            "Deal work by speed; step in lockstep as DDP does; or also train during exchanges",
+            "cadence, sync or async",
+        ),
     ] = "cadence"
     backend: Annotated[
         Literal["auto", "gloo", "nccl", "hub"],
         _about("What carries the weights between workers", "auto, gloo, nccl or hub"),
     ] = "auto"
     outer: Annotated[
-        Literal["momentum", "average"],
-        _about("How the workers' changes become the next model", "momentum or average"),
+        Literal["momentum", "average", "slowmo", "diloco"],
+        _about(
+            "How the workers' changes become the next model", "momentum, average, slowmo or diloco"
+        ),
     ] = "momentum"
+    outer_lr: Annotated[
+        Annotated[float, Meta(gt=0, le=10)] | None,
+        _about("The outer optimizer's rate, in place of its own", "a number above 0, up to 10"),
+    ] = None
+    outer_momentum: Annotated[
+        Annotated[float, Meta(ge=0, lt=1)] | None,
+        _about("Its momentum, in place of its own", "a number from 0, and below 1"),
+    ] = None
+    compression: Annotated[
+        Literal["none", "bf16", "int8"],
+        _about("The form in which changes travel", "none, bf16 or int8"),
+    ] = "none"
+    blend: Annotated[
+        float,
+        Meta(gt=0, le=1),
+        _about("Under async, how far a worker moves to the result", "a number above 0, up to 1"),
+    ] = 1.0
     overhead_target: Annotated[
         float,
         Meta(gt=0, lt=1),
@@ -45,6 +67,13 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     ] = 0.02
     drift_guard: Annotated[
         bool, _about("Keep the window from growing while workers drift apart", "true or false")
+    ] = True
+    guards: Annotated[
+        tuple[Literal["halve", "lr_drop"], ...],
+        _about("More guards, which shorten the window", "halve, lr_drop, or halve,lr_drop"),
+    ] = ()
+    set_aside: Annotated[
+        bool, _about("Set aside workers that cost more time than they give", "true or false")
     ] = True
     max_lead: Annotated[
         Annotated[int, Meta(ge=0, le=_MOST)] | None,
@@ -102,6 +131,10 @@ class Settings(Struct, frozen=True, omit_defaults=True):
         return self.policy == "sync" or self.max_lead is not None or self.shares is not None
 
     @property
+    def nccl_can_serve(self) -> bool:
+        return self.policy != "async" and self.compression == "none"
+
+    @property
     def heartbeat_interval_s(self) -> float:
         return min(1.0, self.heartbeat_timeout / 4)
 
@@ -144,6 +177,15 @@ SETTINGS = {
 # They change only what is shown, so workers need not agree on them.
 OF_DISPLAY = ("dashboard", "summary")
 
+_OF_PACING = (
+    "overhead_target",
+    "drift_guard",
+    "guards",
+    "set_aside",
+    "max_lead",
+    "speed_hints",
+    "shares",
+)
 _WORDS = {"on": "true", "yes": "true", "off": "false", "no": "false"}
 
 
@@ -166,6 +208,8 @@ def _parse(name: str, given: object) -> object:
         text = value.strip().lower()
         if name in ("speed_hints", "shares"):
             value = [_number(part) for part in text.split(",")]
+        elif name == "guards":
+            value = [part.strip() for part in text.split(",") if part.strip() not in ("", "none")]
         else:
             value = _WORDS.get(text) or _number(text)
     elif hasattr(value, "tolist"):
@@ -186,15 +230,35 @@ def _number(text: str) -> object:
 
 def _refuse_contradictions(values: Mapping[str, object]) -> None:
     if values.get("policy") == "sync":
-        for name in ("overhead_target", "drift_guard", "max_lead", "speed_hints", "shares"):
+        for name in (*_OF_PACING, "outer_lr", "outer_momentum"):
             if name in values:
                 raise UsageError(
                     f"{name} has no meaning with policy sync, where every worker does one step "
                     "a round; drop one of them"
                 )
-        if values.get("outer") == "momentum":
-            raise UsageError("policy sync takes a plain average, so outer cannot be momentum")
+        if (outer := values.get("outer", "average")) != "average":
+            raise UsageError(f"policy sync takes a plain average, so outer cannot be {outer}")
+    _refuse_misfits_of_async(values)
+    if values.get("outer") == "average" and {"outer_lr", "outer_momentum"} & values.keys():
+        raise UsageError("outer average has no rate and no momentum; choose another, or drop them")
+    if values.get("backend") == "nccl" and values.get("compression", "none") != "none":
+        raise UsageError("compression works in host memory, so it needs backend gloo, hub or auto")
     if "shares" in values:
         for name in ("max_lead", "speed_hints"):
             if name in values:
                 raise UsageError(f"shares fixes the split of work, so {name} has no meaning")
+
+
+def _refuse_misfits_of_async(values: Mapping[str, object]) -> None:
+    if values.get("policy") != "async":
+        if "blend" in values:
+            raise UsageError("blend has a meaning only with policy async")
+        return
+    for name in ("max_lead", "shares"):
+        if name in values:
+            raise UsageError(f"{name} asks workers to wait for each other, and policy async not to")
+    if values.get("backend") == "nccl":
+        raise UsageError(
+            "policy async cannot use backend nccl, whose kernels would wait for peers on the GPU "
+            "that is training; use backend gloo, hub or auto"
+        )

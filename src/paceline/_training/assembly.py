@@ -18,6 +18,7 @@ from paceline._protocol.settings import parse_settings
 from paceline._training import arguments, slots, trees
 from paceline._training.data import as_loader, describe
 from paceline._training.optimizers import Optimizers
+from paceline._training.own import split_off
 from paceline._training.replica import Replica
 from paceline._training.schedule import Schedule
 from paceline._training.seat import Seat
@@ -43,7 +44,8 @@ def assemble(
 ) -> tuple[Seat, Job, Replica, DataLoader[Any]]:
     arguments.check_model(model)
     seat = Seat(model)
-    parsed = parse_settings({**settings, **seat.flags})
+    plain, own = split_off(settings, seat.flags)
+    parsed = parse_settings(plain)
     folder, resume = seat.folder(dir_, resume, parsed)
     epochs, accumulate = (
         arguments.count("epochs", epochs),
@@ -69,12 +71,16 @@ def assemble(
     if seat.device.type != "cpu":
         optimizers.follow_parameters()
     weights = Weights(
-        model, seat.device, optimizers.parameter_ids, momentum=parsed.outer == "momentum"
+        model,
+        seat.device,
+        optimizers.parameter_ids,
+        momentum=parsed.outer != "average",
+        outer=own.outer,
     )
     by_epoch = scheduler_interval == "epoch"
     schedule = Schedule(schedulers, optimizers, by_epoch=by_epoch, metric=scheduler_metric)
     progress = Progress(seed=_default_seed(loader) if seed is None else seed)
-    replica = Replica(model, weights, optimizers, schedule, holders, progress)
+    replica = Replica(model, weights, optimizers, schedule, holders, progress, own)
     # What cannot be saved should be refused now, and not at the first checkpoint.
     for name, part in replica.export().items():
         trees.flatten(part, name)
@@ -93,7 +99,7 @@ def assemble(
         epochs=epochs,
         settings=parsed,
         seed=seed,
-        hyperparameters=arguments.hyperparameters(optimizers.all),
+        hyperparameters=arguments.hyperparameters(optimizers.all) + own.names,
         scheduler_metric=scheduler_metric,
         dir=folder,
         resume=resume,
@@ -110,6 +116,7 @@ def facts(job: Job, replica: Replica) -> dict[str, str]:
         # With a scheduler, `lr` is already that of the first step.
         values = (group.get(f"initial_{key}", group.get(key)) for group in groups)
         found[key] = ", ".join(dict.fromkeys(str(value) for value in values if value))[:200]
+    found["outer optimizer"] = replica.own.outer_name or ""
     found["batch_size"] = str(recipe.data.batch_size)
     found["accumulate"] = str(recipe.accumulate) if recipe.accumulate > 1 else ""
     return {name: text for name, text in found.items() if text}

@@ -11,8 +11,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paceline._protocol.errors import UsageError
+from paceline._protocol.messages import OuterStep
+from paceline._training.own import Outer
 from paceline._training.slots import MERGE_DTYPES, Slot, is_finite, same_bits
 from paceline._training.trees import as_bytes, checksum
+
+VELOCITY = "velocity"
 
 
 class Lane:
@@ -31,7 +36,7 @@ class Lane:
         self.size = sum(shape.numel() for shape in self._shapes)
         self.committed = torch.empty(self.size, dtype=dtype, device=device)
         self.views = self.split(self.committed)
-        self.velocity: Tensor | None = None  # None while it is zero, as it stays for one worker.
+        self.state: dict[str, Tensor] = {}  # The outer optimizer's. One worker needs none.
         self._scratch = self.committed.new_empty(0)
         self._changes: list[Tensor] = []
         self._measured = False  # The scratch buffer holds `local - committed`.
@@ -45,7 +50,7 @@ class Lane:
         """Commit the module's values as they are."""
         for slot, view in zip(self.slots, self.views, strict=True):
             view.copy_(slot.values)
-        self.velocity = None
+        self.state = {}
         self._measured = False
 
     def restore(self) -> None:
@@ -74,7 +79,7 @@ class Lane:
         self._scratch, self._changes = self.committed.new_empty(0), []
         self._measured = False
 
-    def apply(self, momentum: float) -> tuple[float, float]:
+    def apply(self, step: OuterStep, own: Outer | None) -> tuple[float, float]:
         """Take the outer step on the summed change, and put the result in the module.
 
         Returns the squared lengths of `local - average` and of `average`.
@@ -82,20 +87,47 @@ class Lane:
         if not self.size:
             return 0.0, 0.0
         change = self._scratch[: self.size]
-        self.committed.add_(change)
         # The local values are about to be replaced, so they can hold their own distance.
         local = [slot.values for slot in self.slots]
+        if own:
+            torch._foreach_sub_(local, self._changes)
+        else:
+            self.committed.add_(change)
         torch._foreach_sub_(local, self.views)
         lengths = torch._foreach_norm(local, 2, dtype=self.committed.dtype)
         distance = torch.stack(lengths).square().sum()
         length = _square(self.committed)
-        if self.velocity is None and self._momentum:
-            self.velocity = torch.zeros_like(self.committed)
-        if self.velocity is not None:
-            self.velocity.mul_(momentum).add_(change)
-            self.committed.add_(torch.mul(self.velocity, momentum, out=change))
+        if own:
+            self._take_own_step(own, change, step.workers)
+        elif self._momentum:
+            self._go_beyond_the_average(change, step)
         torch._foreach_copy_(local, self.views)
         return float(distance), length
+
+    def _go_beyond_the_average(self, change: Tensor, step: OuterStep) -> None:
+        if VELOCITY not in self.state:
+            self.state[VELOCITY] = torch.zeros_like(self.committed)
+        velocity = self.state[VELOCITY].mul_(step.momentum).add_(change)
+        if step.of_change != 1:
+            self.committed.add_(change.mul_(step.of_change - 1))
+        self.committed.add_(torch.mul(velocity, step.of_velocity, out=change))
+
+    def _take_own_step(self, own: Outer, change: Tensor, workers: float) -> None:
+        with torch.no_grad():
+            result = own(self.committed, change, self.state, workers)
+        if result is not None and result is not self.committed:
+            raise UsageError("an outer optimizer must change the weights in place, not return them")
+        for key, value in self.state.items():
+            fits = isinstance(value, Tensor) and value.shape == self.committed.shape
+            if not isinstance(key, str) or not fits or value.dtype != self.committed.dtype:
+                raise UsageError(
+                    f"the outer optimizer's state[{key!r}] must be a tensor like the weights, "
+                    "under a name, so that it can go to checkpoints and joiners"
+                )
+            # The buffer is used again in the next round.
+            self.state[key] = value.clone() if value.is_set_to(change) else value
+        if not math.isfinite(_square(self.committed)) and not is_finite(self.committed):
+            raise UsageError("the outer optimizer made the weights NaN or infinite")
 
     def _measure(self, extra: int) -> Tensor:
         if len(self._scratch) < self.size + extra or len(self._changes) != len(self.slots):

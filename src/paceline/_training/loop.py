@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from paceline._protocol import spans
 from paceline._protocol.job import Job
 from paceline._protocol.messages import Window, Work
@@ -17,17 +19,29 @@ from paceline._training.clock import Clock
 from paceline._training.feed import Feed, batch_spans
 from paceline._training.meter import Meter
 from paceline._training.replica import Replica
-from paceline._training.session import Release, Session
+from paceline._training.session import Leading, Release, Session
 
 _STEPS_A_SCALER_MAY_SKIP = 16  # It halves its scale on each, from 2**16.
 
 
 @dataclass
 class _OpenWindow:
-    lease: spans.Spans
+    order: Window
     optimizer_steps: int  # The count when it opened,
     fetched_s: float  # and the time spent on fetching batches until then.
+    behind: int = 0  # Steps of a window that is still being exchanged. This one is then a lead.
     samples: int = 0  # Handed to the script, and so counted as trained when it comes back.
+    busy_s: float = 0.0
+    step_s: float | None = None
+    warm: bool = True
+
+    @property
+    def trained(self) -> spans.Spans:
+        return spans.cut(self.order.lease, self.samples)[0]
+
+    @property
+    def unused(self) -> spans.Spans:
+        return spans.cut(self.order.lease, self.samples)[1]
 
 
 class Loop:
@@ -65,21 +79,21 @@ class Loop:
         replica, session, feed, clock = self._replica, self._session, self._feed, self._clock
         recipe, data, diary = self._job.recipe, self._job.recipe.data, session.diary
         replica.drop_repeated_edits(before=training(epoch))
-        release = session.meet(training(epoch))
+        window = self._open(session.meet(training(epoch)))
         self.latest_epoch, first = epoch, True
-        while isinstance(release, Window):
+        while window:
             if first:
                 self._begin(epoch)
-            window = self._window = _OpenWindow(
-                release.lease, self._optimizer_steps, diary.fetched_s
-            )
-            progress = replica.progress
+            order, progress = window.order, replica.progress
             last_step = spans.pieces(spans.gaps(progress.trained, data.size), recipe.grain) - 1
-            feed.plan(release.lease)
-            clock.start(release, first_of_epoch=first)
-            self.running, first = True, False
-            for done, (at, end) in enumerate(batch_spans(release.lease, recipe.grain)):
-                self._steps_ahead = min(int(done * release.pace), last_step)
+            feed.plan(window.unused)
+            clock.start(order, first_of_epoch=first)
+            self._window, self.running, first = window, True, False
+            steps = enumerate(batch_spans(window.unused, recipe.grain), self._steps_in(window))
+            for done, (at, end) in steps:
+                if done >= order.steps or (window.samples and (session.stop or session.save)):
+                    break
+                self._steps_ahead = min(int((window.behind + done) * order.pace), last_step)
                 replica.schedule.estimate(progress.step + self._steps_ahead)
                 while at < end:
                     asked_at = diary.fetching_since = time.perf_counter()
@@ -100,20 +114,24 @@ class Loop:
                     if self._window is not window:
                         return  # The script kept this iterator, and moved on without it.
                     session.inbox.touch()
-                if clock.stepped() or done + 1 == release.steps:
+                if clock.stepped() or session.inbox.has_news():
                     break
-                if session.inbox.has_news() or session.stop or session.save:
-                    break
-            release = self._hand_in(training(epoch))
+            self._shut(window)
+            window = (
+                self._rejoin(window) if window.behind else self._hand_in(window, training(epoch))
+            )
         feed.rest()
 
     def leave(self) -> None:
         """End the epoch for everyone, if the script has left its loop before the end."""
-        if self._window is not None:
-            assert self.latest_epoch is not None
-            self._session.left_epoch = self.latest_epoch
-            self._hand_in(closing(self.latest_epoch))
-            self._feed.rest()
+        if (window := self._window) is None:
+            return
+        assert self.latest_epoch is not None
+        self._session.left_epoch = self.latest_epoch
+        self._shut(window)
+        if window := self._rejoin(window) if window.behind else window:
+            self._hand_in(window, closing(self.latest_epoch))
+        self._feed.rest()
 
     def close(self) -> None:
         self._window = None
@@ -129,23 +147,48 @@ class Loop:
             order, randomness.derive_seed(progress.seed, self._rank, progress.round, 1)
         )
 
-    def _hand_in(self, awaits: Place) -> Release:
-        window, self._window = self._window, None
-        assert window is not None
-        self.running, self._steps_ahead = False, 0
+    def _open(self, release: Release, behind: int = 0) -> _OpenWindow | None:
+        if not isinstance(release, Window):
+            return None
+        return _OpenWindow(release, self._optimizer_steps, self._session.diary.fetched_s, behind)
+
+    def _shut(self, window: _OpenWindow) -> None:
+        self._window, self.running, self._steps_ahead = None, False, 0
         busy_s, step_s, warm = self._clock.stop()
+        window.busy_s += busy_s
+        if step_s is not None:
+            window.step_s, window.warm = step_s, warm
+
+    def _hand_in(self, window: _OpenWindow, awaits: Place) -> _OpenWindow | None:
         self._check_for_steps(window)
-        trained, _ = spans.cut(window.lease, window.samples)
         work = functools.partial(
             Work,
-            trained=trained,
-            busy_s=busy_s,
+            trained=window.trained,
+            busy_s=window.busy_s,
             data_s=self._session.diary.fetched_s - window.fetched_s,
-            step_s=step_s,
-            warm=warm,
+            step_s=window.step_s,
+            warm=window.warm,
             sums=self.meter.take(),
         )
-        return self._session.report(awaits, work)
+        order = window.order
+        goes_on = order.lead and window.unused and self._session.left_epoch != self.latest_epoch
+        release = self._session.report(awaits, work, may_lead=bool(goes_on))
+        if not isinstance(release, Leading):
+            return self._open(release)
+        lead = replace(order, lease=window.unused, steps=order.lead, deadline_s=None)
+        return self._open(lead, behind=self._steps_in(window))
+
+    def _rejoin(self, lead: _OpenWindow) -> _OpenWindow | None:
+        """The lead becomes the beginning of the next window, or else is rolled back."""
+        release, kept = self._session.rejoin(lead.trained)
+        if kept and isinstance(release, Window):
+            lead.order, lead.behind = release, 0
+            return lead
+        self.meter.take()
+        return self._open(release)
+
+    def _steps_in(self, window: _OpenWindow) -> int:
+        return spans.pieces(window.trained, self._job.recipe.grain)
 
     def _check_for_steps(self, window: _OpenWindow) -> None:
         if self._optimizer_steps > window.optimizer_steps:

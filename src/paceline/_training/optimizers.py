@@ -33,6 +33,11 @@ class Optimizers:
             if optimizer.state:
                 _load_in_place(optimizer, optimizer.state_dict())
 
+    def largest_lr(self) -> float | None:
+        """None for a rate that is a tensor, which may be on a GPU."""
+        rates = (group.get("lr") for optimizer in self.all for group in optimizer.param_groups)
+        return max((float(lr) for lr in rates if isinstance(lr, int | float)), default=None)
+
     def options(self) -> Options:
         return [
             [

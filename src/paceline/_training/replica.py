@@ -13,6 +13,7 @@ from paceline._protocol.progress import Place, Progress
 from paceline._protocol.sums import Metrics
 from paceline._training import trees
 from paceline._training.optimizers import Optimizers
+from paceline._training.own import Own
 from paceline._training.schedule import Schedule
 from paceline._training.slots import bare_name
 from paceline._training.weights import Weights
@@ -27,11 +28,13 @@ class Replica:
         schedule: Schedule,
         state: Mapping[str, Any],
         progress: Progress,
+        own: Own,
     ) -> None:
         self.model = model
         self.weights = weights
         self.optimizers = optimizers
         self.schedule = schedule
+        self.own = own
         self.progress = progress
         self.history: tuple[Metrics, ...] = ()
         self._state = state

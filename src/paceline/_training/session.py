@@ -1,33 +1,43 @@
 """The worker's side of the protocol: arrive, obey, go on."""
 
-import functools
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
-from paceline._exchange.distributed import DistributedExchange
-from paceline._exchange.hub import HubExchange
-from paceline._exchange.interface import Abandoned, Exchange, ExchangeError, Unreachable
+from msgspec.structs import replace
+
 from paceline._monitor.pulse import Diary, Pulses
 from paceline._monitor.sensors import Sensors
 from paceline._protocol import messages as m
+from paceline._protocol import spans
 from paceline._protocol.errors import FAILED_STATUS, RunFailed, UsageError, error_for
 from paceline._protocol.job import Job
 from paceline._protocol.progress import Place
 from paceline._protocol.sums import Metrics
 from paceline._protocol.vitals import Activity
-from paceline._training import transfer
 from paceline._training.inbox import Inbox, Item, Orphaned
+from paceline._training.lead import Lead
 from paceline._training.replica import Replica
 from paceline._training.saver import Saver
 from paceline._training.seat import Seat
+from paceline._training.stager import Stager
 from paceline._training.unwinding import may_be_raising
 from paceline._transport.link import Link, Listener
 
-Release = m.Window | m.Proceed | m.Finish | m.Chunk | m.Evaluated
 
-_RELEASED_TO: dict[type, Activity] = {m.Window: "training", m.Chunk: "evaluating"}
+class Leading:
+    """The window is being exchanged in the background. Train on, and then call `rejoin`."""
+
+
+Release = m.Window | m.Proceed | m.Finish | m.Chunk | m.Evaluated | Leading
+
+_RELEASED_TO: dict[type, Activity] = {
+    m.Window: "training",
+    Leading: "training",
+    m.Chunk: "evaluating",
+}
 
 
 class Session:
@@ -49,26 +59,19 @@ class Session:
         self.dismissal: m.Dismiss | None = None
         self.error: BaseException | None = None  # Once set, every further call raises it.
         self._replica = replica
-        self._rank = seat.rank
         self._timeout_s = job.settings.stall_timeout
         self._link = connect(self)
         self.diary = Diary("peers")
         self.pulses = Pulses(self.diary, sensors, self._link.send)
         self._saver = Saver(replica, job, seat.store(job.settings), self._link.send)
-        self._direct = DistributedExchange(
-            replica.weights.device,
-            job.settings.exchange_timeout,
-            route=seat.route,
-            publish=self._link.send,
-            superseded=self.inbox.has_command,
-        )
-        self._hub = HubExchange(seat.attach, self.inbox.has_command)
-        self._exchange: Exchange = self._direct
-        self._staged: Callable[[], None] | None = None
+        self._stager = Stager(replica, job.settings, seat, self.inbox, self._link.send)
+        self._lead = Lead(job.settings.blend)
+        self._may_lead = False  # The next reduce can run in the background.
+        self._lead_stands = False  # What the lead went on from has not been dropped.
         self._has_window = False  # The module holds uncommitted training,
         self._has_edits = False  # or uncommitted edits.
         self._audit = False
-        self._drift: float | None = None
+        self._window_came_at = 0.0
 
     @property
     def folder(self) -> Path | None:
@@ -96,17 +99,51 @@ class Session:
         )
         return self._arrive(awaits, interlude=interlude)
 
-    def report(self, awaits: Place, work: Callable[..., m.Work]) -> Release:
+    def report(self, awaits: Place, work: Callable[..., m.Work], *, may_lead: bool) -> Release:
         """Hand in a window. `work` lacks the fields that come from the weights."""
         self._raise_any_error()
         self.diary.turn_to("exchange")
-        self._replica.schedule.check_untouched()
-        changed, non_finite = self._replica.weights.inspect()
+        replica = self._replica
+        replica.schedule.check_untouched()
+        changed, non_finite = replica.weights.inspect()
         self._has_window = True
         if non_finite:
             self._drop_changes()
-        drift, self._drift = self._drift, None
-        return self._arrive(awaits, work=work(changed=changed, non_finite=non_finite, drift=drift))
+        drift, self._stager.drift = self._stager.drift, None
+        done = work(
+            changed=changed,
+            non_finite=non_finite,
+            drift=drift,
+            lr=replica.optimizers.largest_lr(),
+            longest_window_s=replica.own.longest_window(drift, replica.progress.window_s),
+        )
+        self._may_lead = may_lead and not (self.stop or self.save)
+        return self._arrive(awaits, work=done)
+
+    def rejoin(self, led: spans.Spans) -> tuple[Release, bool]:
+        """End a lead over these samples. True if they count, as the start of the window."""
+        self._raise_any_error()
+        self.diary.turn_to("exchange")
+        replica, before = self._replica, self._replica.progress
+        replica.schedule.check_untouched()
+        self._lead.lift_off()
+        self._lead_stands = True
+        release = self._obey()
+        kept = (
+            self._lead_stands
+            and replica.progress.commit != before.commit
+            and isinstance(release, m.Window)
+            and spans.cut(release.lease, spans.size(led))[0] == led
+        )
+        if kept:
+            self._lead.put_back()
+        else:
+            replica.drop_window()
+        if isinstance(release, m.Window) and release.deadline_s:
+            # It came during the lead's last step, and the others' clocks have run since.
+            late_s = time.monotonic() - self._window_came_at
+            release = replace(release, deadline_s=max(0.0, release.deadline_s - late_s))
+        return release, kept
 
     def ask(self, ask: m.Ask) -> Release:
         self._raise_any_error()
@@ -133,6 +170,7 @@ class Session:
         """Say why this worker ends, and stay for a checkpoint if no other can write one."""
         if self.dismissal:
             return
+        self._stager.give_up()
         usage = isinstance(error, UsageError)
         headline = str(error).strip().partition("\n")[0][:500]
         raised = f"raised {type(error).__name__}{': ' * bool(headline)}{headline}"
@@ -148,8 +186,7 @@ class Session:
         if patient:
             self._saver.wait(self._timeout_s)
         self._link.close()
-        self._direct.close()
-        self._hub.close()
+        self._stager.close()
 
     def on_message(self, message: m.ToWorker) -> None:
         match message:
@@ -157,8 +194,11 @@ class Session:
                 pass
             case m.Welcome(folder):
                 self._saver.folder = Path(folder)
+            case m.Window():
+                self._window_came_at = time.monotonic()
+                self.inbox.put(message)
             case m.Publish():
-                self._direct.on_publish(message)
+                self._stager.on_publish(message)
             case m.Save(at_once=True):
                 threading.Thread(target=self._saver.save, args=(message,), daemon=True).start()
             case _:
@@ -201,11 +241,13 @@ class Session:
 
     def _obey(self) -> Release:
         try:
+            self._stager.wait()
             while (release := self._handle(self._next())) is None:
                 pass
         except BaseException as error:
             self.error = error
             raise
+        self._may_lead = False
         self.diary.turn_to(_RELEASED_TO.get(type(release), "script"))
         return release
 
@@ -218,8 +260,11 @@ class Session:
 
     def _handle(self, item: Item) -> Release | None:
         match item:
-            case m.Reduce() | m.Transfer():
-                self._stage(item)
+            case m.Reduce():
+                return self._reduce(item)
+            case m.Transfer():
+                self._lead_stands &= item.group.index == item.source
+                self._stager.transfer(item)
             case m.Commit():
                 self._commit(item)
             case m.Save():
@@ -227,7 +272,7 @@ class Session:
             case m.Leave():
                 self._link.send(item)
             case m.Window() | m.Proceed() | m.Finish():
-                self.cohort, self._staged = item.cohort, None
+                self.cohort, self._stager.staged = item.cohort, None
                 if isinstance(item, m.Window):
                     self._drop_changes()
                 return item
@@ -241,63 +286,30 @@ class Session:
                 raise RunFailed(reason + self._save_without_coordinator())
         return None
 
-    def _stage(self, command: m.Reduce | m.Transfer) -> None:
-        self._staged = None
-        try:
-            if self.inbox.has_command():
-                raise Abandoned
-            self._exchange = self._hub if command.group.backend == "hub" else self._direct
-            self._exchange.enter(command.group)
-            if isinstance(command, m.Reduce):
-                self._staged = self._reduce(command)
-            else:
-                self._staged = self._transfer(command)
-        except (Abandoned, ExchangeError) as error:
-            self._replica.weights.drop_scratch()
-            if isinstance(error, Unreachable):
-                addresses = error.ours, error.theirs
-                self._link.send(m.CutOff(command.exchange, error.peer, *addresses, str(error)))
-            elif isinstance(error, ExchangeError):
-                self._link.send(m.Broken(command.exchange, str(error)))
-        else:
-            self._link.send(m.Done(command.exchange))
-
-    def _reduce(self, command: m.Reduce) -> Callable[[], None]:
-        weights = self._replica.weights
+    def _reduce(self, command: m.Reduce) -> Leading | None:
         if not command.weight:
             self._drop_changes()
-        for buffer in weights.contribution(command.weight, command.changed, self._rank):
-            self._exchange.all_reduce(buffer)
-
-        def apply() -> None:
-            drift = weights.apply(command.momentum)
-            self._drift = drift if command.weight else None
-
-        return apply
-
-    def _transfer(self, command: m.Transfer) -> Callable[[], None] | None:
-        replica, parts = self._replica, {"model": command.model, "state": command.state}
-        if command.group.index == command.source:
-            transfer.send(self._exchange, command.source, replica.export(**parts))
-            return None
-        received = transfer.receive(self._exchange, command.source, replica.weights.device)
-        if command.model:
-            replica.weights.check_fits(received["weights"], "the run")
-        return functools.partial(replica.load, received, **parts)
+            self._lead_stands = False
+        leads, self._may_lead = self._may_lead and command.weight > 0, False
+        self._stager.reduce(command, in_background=leads)
+        if leads:
+            self._lead.begin(*self._replica.weights.in_motion())
+        return Leading() if leads else None
 
     def _commit(self, commit: m.Commit) -> None:
         weights = self._replica.weights
         if commit.action == "restore":
+            self._lead_stands = False
             self._drop_changes()
         with self._replica.committing(commit):
             if commit.action == "apply":
-                assert self._staged is not None
-                self._staged()
+                assert self._stager.staged is not None
+                self._stager.staged()
             elif self._has_edits:
                 weights.take_edits()
             elif self._has_window:
                 weights.take_window()
-        self._staged = None
+        self._stager.staged = None
         self._has_window = self._has_edits = False
         self._audit = commit.audit
 

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import list_differences
-from paceline._training.lanes import Lane, Passive
+from paceline._protocol.messages import OuterStep
+from paceline._training.lanes import VELOCITY, Lane, Passive
+from paceline._training.own import Outer
 from paceline._training.slots import (
     MERGE_DTYPES,
     Slot,
@@ -34,12 +36,14 @@ class Weights:
         optimized: Callable[[], Collection[int]],
         *,
         momentum: bool,
+        outer: Outer | None = None,
     ) -> None:
         """`optimized` gives the ids of the parameters that the optimizers have now."""
         self._model = model
         self._optimized = optimized
         self.device = device
         self._momentum = momentum
+        self._outer = outer
         self._riders: list[tuple[Passive, Tensor]] = []
         self._changed: tuple[int, ...] = ()
         self.take_edits()
@@ -47,6 +51,11 @@ class Weights:
     @property
     def signature(self) -> tuple[str, ...]:
         return _signature(self._slots)
+
+    @property
+    def fp32_size(self) -> int:
+        """How many values at the head of the first buffer of `contribution` are parameters."""
+        return self._lanes[torch.float32].size
 
     # Between epochs
 
@@ -95,6 +104,11 @@ class Weights:
         broken += [passive.slot for passive in changed if passive.turned_non_finite()]
         return self._changed, next((slot.name for slot in broken if slot), None)
 
+    def in_motion(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The module's tensors that train, and the others that `inspect` found changed."""
+        trained = [slot.values for lane in self._lanes.values() for slot in lane.slots]
+        return trained, [self._passives[at].slot.values for at in self._changed]
+
     def take_window(self) -> None:
         """Commit what `inspect` found. With one worker there is nothing to round or to merge."""
         for lane in self._lanes.values():
@@ -132,11 +146,11 @@ class Weights:
         for lane in self._lanes.values():
             lane.drop_scratch()
 
-    def apply(self, momentum: float) -> float | None:
+    def apply(self, step: OuterStep) -> float | None:
         """Commit the summed contributions. Returns this worker's drift."""
         for passive, summed in self._riders:
             passive.apply(summed)
-        squares = [lane.apply(momentum) for lane in self._lanes.values()]
+        squares = [lane.apply(step, self._outer) for lane in self._lanes.values()]
         distance, length = map(sum, zip(*squares, strict=True))
         return math.sqrt(distance / length) if length else None
 
@@ -158,22 +172,23 @@ class Weights:
         """The committed model and the outer optimizer. The tensors are views, not copies."""
         values = {passive.slot.name: passive.committed for passive in self._passives}
         masters: dict[str, Tensor] = {}
-        velocity: dict[str, Tensor] = {}
+        state: dict[str, dict[str, Tensor]] = {}
         for lane in self._lanes.values():
             names = [slot.name for slot in lane.slots]
             for slot, view in zip(lane.slots, lane.views, strict=True):
                 values[slot.name] = view.to(slot.dtype.to_real())
                 if values[slot.name].dtype != view.dtype:
                     masters[slot.name] = view
-            if lane.velocity is not None:
-                velocity |= zip(names, lane.split(lane.velocity), strict=True)
+            for key, flat in lane.state.items():
+                state.setdefault(key, {}).update(zip(names, lane.split(flat), strict=True))
         return {
             "values": {slot.name: _as_in(slot, values[slot.name]) for slot in self._slots},
             "caches": [slot.name for slot in self._slots if slot.cache],
             "requires_grad": sorted(self._requires_grad),
             "trained": [slot.name for lane in self._lanes.values() for slot in lane.slots],
             "masters": masters,
-            "velocity": velocity,
+            "velocity": state.pop(VELOCITY, {}),
+            "outer_state": state,
         }
 
     def check_fits(self, exported: Mapping[str, Any], source: str) -> None:
@@ -193,11 +208,14 @@ class Weights:
         self._lay_out(
             slots, set(exported["trained"]), {name: real(values[name]) for name in values}
         )
+        state = {VELOCITY: exported["velocity"]} if self._momentum else {}
+        state |= exported.get("outer_state", {}) if self._outer else {}
         for lane in self._lanes.values():
             _fill(lane, lane.committed, values | exported["masters"])
-            if any(slot.name in exported["velocity"] for slot in lane.slots) and self._momentum:
-                lane.velocity = torch.zeros_like(lane.committed)
-                _fill(lane, lane.velocity, exported["velocity"])
+            for key, tensors in state.items():
+                if any(slot.name in tensors for slot in lane.slots):
+                    lane.state[key] = torch.zeros_like(lane.committed)
+                    _fill(lane, lane.state[key], tensors)
         self.restore()
 
     def state_dict_keys(self) -> dict[str, str | Tensor]:

@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -19,7 +20,7 @@ from paceline._protocol.errands import STEP, Attach, Step
 from paceline._protocol.errors import PeerError
 from paceline._transport.streams import CHUNK_BYTES, Stream, first_of
 
-_DTYPES = {Step.SUM_FLOAT32: "<f4", Step.SUM_FLOAT64: "<f8"}
+_CHUNK_BYTES = 520 * 504  # Whole values of every kind: int8 comes in units of 260 bytes.
 
 Dial = Callable[[Attach], Awaitable[Stream]]
 _Sink = Callable[[bytes | memoryview], Awaitable[None]]
@@ -84,27 +85,38 @@ async def _fold(links: Sequence[Stream], sink: _Sink, *, announce: bool) -> None
     while True:
         steps = [STEP.unpack(await link.reader.readexactly(STEP.size)) for link in links]
         step, size_bytes = min(steps)
-        if any(size != size_bytes or (step in _DTYPES and kind != step) for kind, size in steps):
+        if any(size != size_bytes or (step < Step.GIVE and kind != step) for kind, size in steps):
             raise PeerError("the members of a group are out of step")
         if announce:
             await sink(STEP.pack(step, size_bytes))
         senders = [link for link, (kind, _) in zip(links, steps, strict=True) if kind != Step.TAKE]
-        for start in range(0, size_bytes if senders else 0, CHUNK_BYTES):
-            await sink(await _sum(senders, min(CHUNK_BYTES, size_bytes - start), step))
+        for start in range(0, size_bytes if senders else 0, _CHUNK_BYTES):
+            await sink(await _sum(senders, min(_CHUNK_BYTES, size_bytes - start), Step(step)))
 
 
 async def _sum(senders: Sequence[Stream], count: int, step: Step) -> bytes | memoryview:
     first = await senders[0].reader.readexactly(count)
     if len(senders) == 1:
         return first
-    import numpy  # Most runs never use the hub, and the launcher should start quickly.
+    # Most runs never use the hub, and the launcher should start quickly.
+    import numpy
 
-    total = numpy.frombuffer(first, _DTYPES[step]).copy()
+    from paceline._codec import CODECS
+
+    codec = CODECS.get(step.name.removeprefix("SUM_").lower())
+
+    def values(data: bytes) -> Any:
+        if codec:
+            return codec.unpack(numpy.frombuffer(data, numpy.uint8))
+        return numpy.frombuffer(data, "<f4" if step == Step.SUM_FLOAT32 else "<f8")
+
+    total = values(first).copy()
     for link in senders[1:]:
-        chunk = numpy.frombuffer(await link.reader.readexactly(count), total.dtype)
+        chunk = values(await link.reader.readexactly(count))
         with numpy.errstate(all="ignore"):  # The workers judge what is not finite.
             total += chunk
-    return total.data.cast("B")
+    result: memoryview = (codec.pack(total, True) if codec else total).data
+    return result.cast("B")
 
 
 async def _wait(event: asyncio.Event) -> None:

@@ -1,0 +1,92 @@
+"""Sets aside workers that cost the cohort more time than they give it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member, Roster
+from paceline._protocol.settings import Settings
+
+_EVIDENCE_S = 5.0
+_EVIDENCE_ROUNDS = 2
+_CLEARLY_BETTER = 1.05
+_FIRST_SPELL_S = 60.0
+_SPELL_PER_LOSS = 60  # So trying again, with the transfer that it needs, costs a few percent.
+
+
+@dataclass
+class _Trial:
+    members: Sequence[Member]
+    rounds: int = 0
+    seconds: float = 0.0
+    steps: int = 0
+    steps_without: float = 0.0  # What the best part of them would have done alone.
+
+
+class Bench:
+    """A worker that is set aside misses commits as a late one does, and catches up in the same
+    way: when its spell is over, when it is needed, and at the end of the run."""
+
+    def __init__(self, out: Outbox, roster: Roster, settings: Settings) -> None:
+        self._out = out
+        self._roster = roster
+        self._settings = settings
+        self._until: float | None = None
+        self._spell_s = _FIRST_SPELL_S
+        self._trial = _Trial(())
+
+    def weigh(self, members: Sequence[Member], steps: int, duration_s: float) -> None:
+        """Take in a round that no longer window would have made cheaper."""
+        if not self._settings.set_aside or self._settings.lockstep or len(members) < 2:
+            return
+        if members != self._trial.members:
+            self._trial = _Trial(members)
+        trial, keep = self._trial, _best_part(members)
+        trial.rounds += 1
+        trial.seconds += duration_s
+        trial.steps += steps
+        trial.steps_without += duration_s * _rate(keep)
+        if trial.seconds < _EVIDENCE_S or trial.rounds < _EVIDENCE_ROUNDS:
+            return
+        if trial.steps_without > _CLEARLY_BETTER * trial.steps:
+            self._set_aside([member for member in members if member not in keep], trial)
+        self._trial = _Trial(members)
+
+    def review(self, *, all_are_needed: bool) -> None:
+        if self._until is None:
+            return
+        someone_works = any(m.current and not m.aside and not m.leaving for m in self._roster)
+        if all_are_needed or not someone_works or self._out.now > self._until:
+            self._until = None
+            for member in self._roster:
+                member.aside = False
+
+    def _set_aside(self, members: Sequence[Member], trial: _Trial) -> None:
+        # They hold an older model meanwhile. If all others die, that is no worse than a checkpoint.
+        lost_s = trial.seconds * (1 - trial.steps / trial.steps_without)
+        earned_s = max(self._spell_s, round(_SPELL_PER_LOSS * lost_s))
+        spell_s = min(earned_s, self._settings.checkpoint_interval)
+        self._until, self._spell_s = self._out.now + spell_s, 2 * spell_s
+        for member in members:
+            member.aside = True
+        others = f" and {len(members) - 1} more" * (len(members) > 1)
+        self._out.alert(
+            "aside",
+            f"setting aside {members[0]}{others} for {spell_s:g} s: synchronising costs more than "
+            f"that gives ({trial.steps / trial.seconds:.3g} steps a second, against "
+            f"{trial.steps_without / trial.seconds:.3g} without); for a slow link, try "
+            "compression or policy async",
+        )
+
+
+def _best_part(members: Sequence[Member]) -> list[Member]:
+    """The fastest host, whose workers need no network. Of one host, the fastest worker."""
+    sites = defaultdict(list)
+    for member in members:
+        sites[member.route.site].append(member)
+    return max(sites.values() if len(sites) > 1 else ([m] for m in members), key=_rate)
+
+
+def _rate(members: Sequence[Member]) -> float:
+    return sum(1 / member.speed.step_s for member in members if member.speed.step_s)

@@ -1,0 +1,29 @@
+"""The built-in outer optimizers, each as the constants of one round's step."""
+
+from collections.abc import Iterable
+
+from paceline._protocol.messages import OuterStep
+from paceline._protocol.settings import Settings
+
+# Their rate and momentum. SlowMo's and DiLoCo's are those that their papers recommend.
+_DEFAULTS = {
+    "momentum": (1.0, 0.7),
+    "slowmo": (1.0, 0.7),
+    "diloco": (0.7, 0.9),
+    "average": (1.0, 0.0),
+}
+
+
+def outer_step(weights: Iterable[float], settings: Settings) -> OuterStep:
+    """`weights` are the workers' shares of the round's samples."""
+    rate, momentum = _DEFAULTS[settings.outer]
+    rate = settings.outer_lr or rate
+    momentum = momentum if settings.outer_momentum is None else settings.outer_momentum
+    concentration = sum(weight**2 for weight in weights)
+    if settings.outer == "momentum":
+        momentum = min(momentum, 1 - concentration)
+    if settings.outer == "slowmo":
+        return OuterStep(momentum, of_change=0.0, of_velocity=rate, workers=1 / concentration)
+    return OuterStep(
+        momentum, of_change=rate, of_velocity=rate * momentum, workers=1 / concentration
+    )
