@@ -43,3 +43,12 @@ def test_a_tunnel_takes_the_hub_at_once_and_refuses_gloo():
 
     assert set(auto.collectives.backends) == {"hub"} and auto.alerts() == []
     assert gloo.ended.status == 2 and "rank 1 on sim is behind a tunnel" in gloo.ended.reason
+
+
+def test_the_run_outlasts_a_network_that_is_gone_for_all_hosts():
+    world = World(make_job(3000), 2, Script(route=on_own_host))
+    for worker in world.workers:
+        world.later(5, world.freeze, worker, 200)
+    world.run()
+
+    assert len(world.alerts("lost")) == len(world.finishers) == 2

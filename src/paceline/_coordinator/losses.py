@@ -13,6 +13,7 @@ class _Absence:
     member: Member
     since: float
     counted: bool
+    silent: bool  # On another host, that may be the network, and it keeps trying for longer.
 
 
 class Losses:
@@ -41,7 +42,7 @@ class Losses:
     def absent(self, member: Member, what: str, now: float, *, evicted: bool) -> None:
         self.latest = what
         self._roster.failures += evicted
-        self._absent[member.rank, member.worker.pid] = _Absence(member, now, counted=evicted)
+        self._absent[member.rank, member.worker.pid] = _Absence(member, now, evicted, evicted)
 
     def returned(self, rank: int, pid: int) -> None:
         self._absent.pop((rank, pid), None)
@@ -56,7 +57,8 @@ class Losses:
             if not absence.counted and now >= absence.since + REDIAL_S:
                 absence.counted = True
                 self._roster.failures += 1
-            if now >= absence.since + patience_s:
+            cut_off = absence.silent and absence.member.route.site
+            if now >= absence.since + (self._settings.partition_s if cut_off else patience_s):
                 del self._absent[key]
 
     def limit_crossed(self, still_to_come: int) -> str | None:

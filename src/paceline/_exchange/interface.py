@@ -7,8 +7,6 @@ from paceline._protocol.messages import Group
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from paceline._codec import Codec
-
 
 class Abandoned(Exception):
     """The coordinator has moved on, so this exchange no longer matters."""
