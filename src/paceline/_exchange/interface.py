@@ -7,6 +7,8 @@ from paceline._protocol.messages import Group
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from paceline._codec import Codec
+
 
 class Abandoned(Exception):
     """The coordinator has moved on, so this exchange no longer matters."""
@@ -33,6 +35,9 @@ class Exchange(Protocol):
 
     def all_reduce(self, tensor: "Tensor") -> None:
         """Sum in place. Every member ends with the same bits."""
+
+    def all_reduce_packed(self, packed: "Tensor", codec: "Codec") -> None:
+        """The same for packed bytes in host memory, as many units for each member."""
 
     def broadcast(self, tensor: "Tensor", source: int) -> None:
         """Fill `tensor` in place from the member with index `source`."""
