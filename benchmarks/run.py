@@ -46,7 +46,7 @@ def parse() -> argparse.Namespace:
     add("--smoke", action="store_true", help="tiny sizes, whose figures mean nothing")
     add("--out", type=Path, default=ROOT / "build/benchmarks", metavar="DIR")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="a Paceline setting")
-    add("--only", metavar="REGEX", help="run only the contestants whose 'GROUP: NAME' matches")
+    add("--only", metavar="REGEX", help="besides the ideal, run only each matching 'GROUP: NAME'")
     add("--report", action="store_true", help="run nothing, and print the stored results")
     args = parser.parse_args()
     if unknown := [case for case in args.cases if case not in CASES]:

@@ -53,7 +53,7 @@ class Heat:
     def together(self, *entries: Entry) -> None:
         """Run several at once, which suits only those whose time does not count."""
         began = time.monotonic()
-        chosen = [e for e in entries if re.search(self.only or "", f"{e[0]}: {e[1]}")]
+        chosen = [entry for entry in entries if self._is_chosen(*entry[:2])]
         try:
             for group, name, fork in [(group, name, Fork(work)) for group, name, work in chosen]:
                 try:
@@ -67,6 +67,9 @@ class Heat:
                 print(f"  {group}: {name} ({wall_s:.1f} s) {_brief(outcome)}", file=sys.stderr)
         finally:
             end_descendants()
+
+    def _is_chosen(self, group: str, name: str) -> bool:
+        return name in IDEAL or bool(re.search(self.only or "", f"{group}: {name}"))
 
 
 def _brief(outcome: dict[str, Any]) -> str:

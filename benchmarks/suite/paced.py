@@ -37,7 +37,7 @@ def check(settings: Mapping[str, str]) -> None:
     try:
         parse_settings(settings)
     except paceline.UsageError as error:
-        raise Unavailable(str(error)) from None
+        raise Unavailable(str(error).partition("; the settings are")[0]) from None
 
 
 def cohort(trial: Trial) -> Result:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from suite.trial import Device, Result, Trial
 from suite.workloads import Workload
 
-CURVE_POINTS = (0.2, 0.4, 0.6, 0.7, 0.8, 0.9)  # Shares of the run. The end is always tested.
+CURVE_POINTS = (0.25, 0.5, 0.7, 0.8, 0.9)  # Shares of the run. The end is always tested.
 
 _WARM_UP_STEPS = 3
 _TEST_BATCH_SIZE = 200

@@ -1,4 +1,7 @@
-"""Two equal workers with real compute, against DDP, which has nobody to wait for here."""
+"""Two equal workers with real compute, against DDP, which has nobody to wait for here.
+
+Only speed counts, so the run is one pass over at most 400 batches.
+"""
 
 from suite import paced, peers
 from suite.heat import Heat
@@ -8,10 +11,12 @@ from suite.workloads import LEARNERS
 
 SECONDS = 14
 
+_BATCHES = 400
+
 
 def measure(heat: Heat) -> None:
-    for group, (workload, epochs) in LEARNERS.items():
-        trial = heat.trial(workload(), [Device()] * 2, epochs=epochs)
+    for group, (workload, _) in LEARNERS.items():
+        trial = heat.trial(workload().shrunk(_BATCHES), [Device()] * 2)
         heat.paceline(group, trial)
         heat.run(group, "DDP", peers.ddp, trial)
 

@@ -9,14 +9,14 @@ from suite.heat import Heat
 from suite.tables import Group, Row, at_least
 from suite.trial import Device
 
-SECONDS = 24
+SECONDS = 28
 
 _ALONE = "fast device alone"
 _COHORTS = {"CNN, 50:1": 50, "tiny model, 2.5:1": 2.5, "tiny model, 50:1": 50}
 
 
 def measure(heat: Heat) -> None:
-    tiny = workloads.tiny(heat.size(12_000, 500))
+    tiny = workloads.tiny(heat.size(8000, 500))
     for group, slowdown in _COHORTS.items():
         workload = workloads.cnn() if group.startswith("CNN") else tiny
         trial = heat.trial(workload, [Device(), Device(slowdown=slowdown)])

@@ -6,7 +6,8 @@ once. torchrun restarts all of DDP's workers, from a checkpoint that is at most 
 
 Work is the steps that the model keeps, from when all workers train. The live devices could do their
 unsynchronised speed all that time, but for each victim's time until its new process has imported
-torch and built its model.
+torch and built its model. torchft is given the benefit of the doubt: a replacement's first period
+counts, though healing overwrites it.
 """
 
 import functools
@@ -27,9 +28,9 @@ from suite.processes import Failed, end_descendants
 from suite.tables import Group, Row, at_least, markdown, spread
 from suite.trial import Result, Trial
 
-SECONDS = 120
+SECONDS = 75
 INTERVAL_S = 15.0
-KILLS = 2
+KILLS = 1  # For each seed, early in an interval that is measured to its end.
 
 _GROUP = f"A kill every {INTERVAL_S:g} s"
 _PYTHON, _SCRIPT = sys.executable, kill_worker.__file__
@@ -38,13 +39,13 @@ _PATIENCE_S = 90.0
 
 def measure(heat: Heat) -> None:
     trial = heat.trial(kill_worker.workload(), kill_worker.DEVICES)
-    heat.ideal(_GROUP, IDEAL[0], trial, seconds=1.0)
+    heat.ideal(_GROUP, IDEAL[0], trial, seconds=2.0)
     for name, kind in (
         (paced.NAME, _Paceline),
         ("torchft LocalSGD", _Torchft),
         ("torchrun and DDP", _Torchrun),
     ):
-        heat.run(_GROUP, name, functools.partial(_attack, kind, heat.size(KILLS, 1)), trial)
+        heat.run(_GROUP, name, functools.partial(_attack, kind), trial)
 
 
 class _Job:
@@ -93,7 +94,7 @@ class _Torchrun(_Job):
         self.start(_PYTHON, "-m", "torch.distributed.run", *flags, _SCRIPT, "torchrun")
 
 
-def _attack(kind: type[_Job], kills: int, trial: Trial) -> Result:
+def _attack(kind: type[_Job], trial: Trial) -> Result:
     rng, size, struck = random.Random(trial.seed), len(trial.devices), []
     with tempfile.TemporaryDirectory() as folder:
         job = kind(trial, Path(folder))
@@ -104,7 +105,7 @@ def _attack(kind: type[_Job], kills: int, trial: Trial) -> Result:
                     raise job.failure("the workers did not all begin to train")
                 time.sleep(0.1)
             began, first_s = time.monotonic(), rng.uniform(1, 2)
-            for kill in range(kills):
+            for kill in range(KILLS):
                 _sleep_until(began + first_s + kill * INTERVAL_S)
                 rank = rng.randrange(size)
                 victim = [mark for mark in job.marks() if mark.rank == rank][-1]
@@ -113,7 +114,7 @@ def _attack(kind: type[_Job], kills: int, trial: Trial) -> Result:
                 os.kill(victim.pid, signal.SIGKILL)
                 struck.append((time.monotonic(), victim))
                 job.replace(rank)
-            _sleep_until(began + kills * INTERVAL_S)
+            _sleep_until(began + KILLS * INTERVAL_S)
         finally:
             end_descendants()
         return _account(job.marks(), began, struck, trial)

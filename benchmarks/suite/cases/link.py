@@ -13,10 +13,10 @@ from suite.heat import IDEAL, Heat
 from suite.tables import Group, Row, at_least, markdown, spread
 from suite.trial import Device, Result, Trial
 
-SECONDS = 55
+SECONDS = 60
 MBIT = 100
 UNITS = 128
-EPOCHS = 3
+EPOCHS = 2
 VARIANTS = ({}, {"policy": "async"}, {"compression": "bf16"}, {"compression": "int8"})
 
 _GROUP = f"{MBIT} Mbit/s"

@@ -16,7 +16,7 @@ from suite.tables import Group, Row, at_most, markdown, spread
 from suite.trial import Device
 from suite.workloads import LEARNERS
 
-SECONDS = 125
+SECONDS = 160
 COUNTS = (2, 4, 8)
 OUTERS = ("momentum", "average", "slowmo", "diloco")
 

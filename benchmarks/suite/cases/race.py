@@ -6,7 +6,7 @@ batches, step time is measured at two batch sizes, and the usual total is split 
 
 For the time to a test loss, the goal is the final loss of the fast device alone, with its schedule
 fitted to 80% of the samples. The others get all the samples, since a cohort learns a little less
-from each, and a run that anneals to its end cannot go on. Rank 0's model is copied at six points
+from each, and a run that anneals to its end cannot go on. Rank 0's model is copied at five points
 and tested after the run, and the time at which it passes the goal is interpolated.
 """
 
@@ -25,7 +25,7 @@ from suite.training import Learner, endless
 from suite.trial import Device, Result, Trial
 from suite.workloads import LEARNERS
 
-SECONDS = 120
+SECONDS = 180
 SLOWDOWN = 2.5
 GOAL_SHARE = 0.8
 VARIANTS = ({}, {"policy": "async"})

@@ -12,7 +12,7 @@ from suite.heat import IDEAL, Heat
 from suite.tables import Group, Results, Row, at_least, markdown, spread
 from suite.trial import Device
 
-SECONDS = 42
+SECONDS = 45
 STEPS_S = (0.010, 0.015, 0.023, 0.035, 0.053, 0.080)
 EPOCHS = 3
 JITTER = 0.2
