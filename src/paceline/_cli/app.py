@@ -14,6 +14,7 @@ import typer
 
 from paceline._cli import doctor, look
 from paceline._cluster.spec import Cluster
+from paceline._engines import on_ray
 from paceline._launch import devices as devices_
 from paceline._launch import launcher
 from paceline._launch.admission import parse_address
@@ -86,6 +87,10 @@ def run(
     cluster: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Start workers on these hosts, over ssh.")
     ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Start workers on Ray: auto, local or HOST:PORT."),
+    ] = None,
     listen: Annotated[
         str | None,
         typer.Option(metavar="[HOST:]PORT", help="Let other machines join. 0 takes any port."),
@@ -119,7 +124,14 @@ def run(
         resume=resume,
         max_restarts=max_restarts,
     )
-    if cluster is None:
+    if ray is not None:
+        if cluster or devices:
+            raise UsageError("Ray places the workers, so --ray takes no --cluster or --devices")
+        launch = replace(launch, script=_readable(script), listen=_address(listen))
+        launch = on_ray.prepare(launch, ray, workers)
+        placement = ["--ray", ray, *(["--workers", str(workers)] if workers else [])]
+        placement += ["--listen", listen] if listen else []
+    elif cluster is None:
         chosen = _choose(workers, devices)
         parse_settings(flags).check_cohort(len(chosen))
         launch = replace(launch, script=_readable(script), devices=chosen, listen=_address(listen))
@@ -133,10 +145,11 @@ def run(
             "--workers, --devices and --listen"
         )
     if dry_run:
-        Terminal().say("\n".join(map(words.printable, plan(launch))))
+        lines = [*plan(launch), *([on_ray.plan(ray, workers)] if ray else [])]
+        Terminal().say("\n".join(map(words.printable, lines)))
         return
     terminal = Terminal("quiet" if quiet else "verbose" if verbose else "normal")
-    outcome = launcher.run(launch, terminal)
+    outcome = on_ray.run(launch, ray, workers, terminal) if ray else launcher.run(launch, terminal)
     status = _conclude(outcome, terminal)
     if status and outcome.resumable and outcome.folder:
         terminal.warn(f"to resume: {_resume_command(launch, placement, outcome.folder)}")

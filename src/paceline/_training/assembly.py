@@ -43,7 +43,7 @@ def assemble(
     settings: Mapping[str, object],
 ) -> tuple[Seat, Job, Replica, DataLoader[Any]]:
     arguments.check_model(model)
-    seat = Seat(model)
+    seat = Seat(model, split_off(settings, {})[0])
     plain, own = split_off(settings, seat.flags)
     parsed = parse_settings(plain)
     folder, resume = seat.folder(dir_, resume, parsed)

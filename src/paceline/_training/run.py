@@ -274,6 +274,7 @@ class Run(Watching):
     def _open(self, cleanup: contextlib.ExitStack) -> None:
         seat, job, replica = self._seat, self._job, self._replica
         worker = seat.take()
+        cleanup.push(lambda _kind, error, _traceback: seat.leave(error))
         resumes = job.resume and not seat.joiner
         found = resume(replica, job, seat.store(job.settings)) if resumes else Findings()
         feed = Feed(self._loader, job.recipe.data.batch_size, seat.device)
@@ -330,7 +331,7 @@ class Run(Watching):
 
     def _on_signal(self, signum: int) -> None:
         self._session.inbox.put(m.Leave(signum))
-        self._seat.on_first_signal()
+        self._seat.on_first_signal(signum)
 
     def _epochs(self) -> Iterator[Epoch]:
         index = -1

@@ -1,25 +1,28 @@
-"""Where this process sits: under a launcher, or alone."""
+"""Where this process sits: under a launcher, under torchrun or srun, or alone."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import shlex
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
 import torch
 from torch import nn
 
+from paceline._engines import placement
+from paceline._engines.enlistment import Enlistment
 from paceline._exchange.groups import nccl_identity
 from paceline._folder import checkpoints_in, script_name
 from paceline._monitor.terminal import Terminal
 from paceline._protocol.errands import Attach
 from paceline._protocol.errors import UsageError
 from paceline._protocol.messages import Hello, Route, Worker
-from paceline._protocol.settings import Settings
+from paceline._protocol.settings import Settings, parse_settings
 from paceline._protocol.ticket import TICKET_VARIABLE, Ticket
 from paceline._training.stores import Distant, Nearby, Store
 from paceline._transport import dial
@@ -37,15 +40,33 @@ def _ticket() -> Ticket | None:
     return msgspec.json.decode(text, type=Ticket) if text else None
 
 
+@functools.cache
+def _enlistment() -> Enlistment | None:
+    """For a process that an engine has started as one of several."""
+    if _ticket():
+        with contextlib.suppress(UsageError):
+            placement.claim()  # Under `srun paceline run`, the script's children must not.
+        return None
+    place = None if _is_set(placement.ALONE_VARIABLE) else placement.claim()
+    return Enlistment(place) if place else None
+
+
 def is_launched() -> bool:
-    return _ticket() is not None
+    """Under an engine this is known only once there is a `Run`, since plain loops run there too."""
+    return _ticket() is not None or Seat.enlisted
 
 
 class Seat:
+    enlisted = False
     _taken = False
 
-    def __init__(self, model: nn.Module) -> None:
-        self._ticket = ticket = _ticket()
+    def __init__(self, model: nn.Module, settings: Mapping[str, object]) -> None:
+        ticket, self._enlistment = _ticket(), _enlistment()
+        if self._enlistment:
+            self._refuse_a_second_run()  # The first one's coordinator has gone by now.
+            ticket = self._enlistment.ticket(parse_settings(settings).formation_timeout)
+            Seat.enlisted = True
+        self._ticket = ticket
         self._script = script_name()
         self._terminal = Terminal()
         self.rank = ticket.rank if ticket else 0
@@ -68,7 +89,10 @@ class Seat:
                 f"dir must be a path and resume True or False: got {dir_!r}, {resume!r}"
             )
         asked = (ticket and ticket.dir) or dir_ or os.environ.get("PACELINE_DIR")
-        resume = bool(ticket and ticket.resume) or (_env_resume() if resume is None else resume)
+        if ticket and ticket.resume:
+            resume = True
+        elif resume is None:
+            resume = _is_set("PACELINE_RESUME")
         return self.store(settings).locate(
             os.fspath(asked) if asked else None, resume=resume
         ), resume
@@ -86,11 +110,8 @@ class Seat:
         return dial.Errand(self._ticket.door, attach, _ATTACH_S).socket
 
     def take(self) -> Worker:
-        if self._ticket and Seat._taken:
-            raise UsageError(
-                "under `paceline run` a script has one Run, and this is a second; launch it once "
-                "for each, or run it with python alone"
-            )
+        if self._ticket:
+            self._refuse_a_second_run()
         Seat._taken = True
         gpu = nccl_identity(self.device)
         label = self._ticket.label if self._ticket else str(self.device)
@@ -103,9 +124,16 @@ class Seat:
             return lambda listener: SocketLink(hello, listener, ticket.door)
         return lambda listener: LocalLink(hello, listener, self._script, self._terminal.show)
 
-    def on_first_signal(self) -> None:
-        if self.alone:
+    def on_first_signal(self, signum: int) -> None:
+        if self._enlistment:
+            self._enlistment.on_signal(signum)
+        elif self.alone:
             os.write(2, b"\npaceline: committing and saving; press Ctrl-C again to stop at once\n")
+
+    def leave(self, error: BaseException | None) -> None:
+        """The last that a `Run` does."""
+        if self._enlistment:
+            self._enlistment.leave(error)
 
     def sign_off(self, folder: Path | None) -> None:
         """Say how to go on after a run that did not complete. A launcher does that itself."""
@@ -114,6 +142,14 @@ class Seat:
             command = shlex.join([Path(sys.executable).name, *sys.orig_argv[1:]])
             settings = f"PACELINE_DIR={shlex.quote(str(folder))} PACELINE_RESUME=1"
             self._terminal.warn(f"to resume: {settings} {command}")
+
+    def _refuse_a_second_run(self) -> None:
+        if Seat._taken:
+            launcher = self._enlistment.engine if self._enlistment else "`paceline run`"
+            raise UsageError(
+                f"under {launcher} a script has one Run, and this is a second; launch it once "
+                "for each, or run it with python alone"
+            )
 
 
 def _script_digest() -> str | None:
@@ -124,10 +160,10 @@ def _script_digest() -> str | None:
         return None
 
 
-def _env_resume() -> bool:
-    text = os.environ.get("PACELINE_RESUME", "")
+def _is_set(variable: str) -> bool:
+    text = os.environ.get(variable, "")
     if text.strip().lower() not in _YES + _NO:
-        raise UsageError(f"PACELINE_RESUME is {text!r}, but must be 1 or 0")
+        raise UsageError(f"{variable} is {text!r}, but must be 1 or 0")
     return text.strip().lower() in _YES
 
 

@@ -1,0 +1,1 @@
+"""Runs under torchrun and Slurm, which start the workers themselves, and on Ray."""

@@ -1,0 +1,144 @@
+"""Where torchrun or srun has put this process, as its environment tells."""
+
+import multiprocessing
+import os
+import re
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+import psutil
+from msgspec import Struct
+
+from paceline._protocol.errors import UsageError
+
+ALONE_VARIABLE = "PACELINE_ALONE"
+
+_TAKEN_VARIABLE = "PACELINE_PLACE_TAKEN"
+_SPECIAL_STEPS = 0xFFFFFFF0  # Slurm's ids from here on are for the batch script and salloc's shell.
+
+
+class Placement(Struct, frozen=True, kw_only=True):
+    engine: Literal["torchrun", "srun"]
+    job: str  # The same for all ranks, and across restarts.
+    rank: int
+    size: int
+    local_rank: int
+    node: int
+    nodes: int
+    first_node: str  # A name by which the others can reach node 0.
+    node_name: str
+    store_port: int | None = None  # Of torchrun's store, on the first node.
+    hosts_store: bool = False  # Usually torchrun's agent does.
+    private: str | None = None  # A folder of that agent's, which outlasts its restarts.
+
+    @property
+    def mark(self) -> str:
+        return f"{self.engine} {self.job} {self.rank}"
+
+
+def claim() -> Placement | None:
+    """This process's place in a cohort. Its children inherit the variables, but no place."""
+    placement = read(os.environ)
+    if placement is None or os.environ.get(_TAKEN_VARIABLE) == placement.mark:
+        return None
+    os.environ[_TAKEN_VARIABLE] = placement.mark
+    return None if _is_a_parents(placement) else placement
+
+
+def read(environ: Mapping[str, str]) -> Placement | None:
+    """Under `srun torchrun`, torchrun's ranks are the ones that count."""
+    if "TORCHELASTIC_RUN_ID" in environ:
+        return _torchrun(environ)
+    return _srun(environ) if "SLURM_STEP_NUM_TASKS" in environ else None
+
+
+def first_of(node_list: str) -> str:
+    """From one of Slurm's lists, such as gpu[07-09,12],cpu3."""
+    entry = re.match(r"(?:[^,\[\]\s]|\[\d+(?:[-,]\d+)*\])+(?=,|$)", node_list.strip())
+    if entry is None:
+        raise UsageError(f"SLURM_STEP_NODELIST is {node_list!r}, which is not a list of nodes")
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", entry[0])
+
+
+def _torchrun(environ: Mapping[str, str]) -> Placement | None:
+    told = _Variables("torchrun", environ)
+    size = told.number("WORLD_SIZE")
+    # A single worker needs a launcher only to find its run again after a restart.
+    if size == 1 and not told.number("TORCHELASTIC_MAX_RESTARTS"):
+        return None
+    rank = told.number("RANK", below=size)
+    error_file = Path(environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    as_usual = error_file.match("*/attempt_*/*/error.json")
+    return Placement(
+        engine="torchrun",
+        job=environ["TORCHELASTIC_RUN_ID"],
+        rank=rank,
+        size=size,
+        local_rank=told.number("LOCAL_RANK"),
+        node=told.number("GROUP_RANK"),
+        nodes=told.number("GROUP_WORLD_SIZE"),
+        first_node=told.text("MASTER_ADDR"),
+        node_name=socket.gethostname(),
+        store_port=told.number("MASTER_PORT", below=2**16),
+        hosts_store=rank == 0 and environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+        private=str(error_file.absolute().parents[2]) if as_usual else None,
+    )
+
+
+def _srun(environ: Mapping[str, str]) -> Placement | None:
+    told = _Variables("srun", environ)
+    size = told.number("SLURM_STEP_NUM_TASKS")
+    # In the shell of `srun --pty`, only one of the tasks takes commands.
+    if size == 1 or "SLURM_PTY_PORT" in environ:
+        return None
+    if (step := told.number("SLURM_STEP_ID")) >= _SPECIAL_STEPS:
+        return None
+    return Placement(
+        engine="srun",
+        job=f"{told.number('SLURM_JOB_ID')}.{step}",
+        rank=told.number("SLURM_PROCID", below=size),
+        size=size,
+        local_rank=told.number("SLURM_LOCALID"),
+        node=told.number("SLURM_NODEID"),
+        nodes=told.number("SLURM_STEP_NUM_NODES"),
+        first_node=first_of(told.text("SLURM_STEP_NODELIST")),
+        node_name=environ.get("SLURMD_NODENAME") or socket.gethostname(),
+    )
+
+
+class _Variables:
+    def __init__(self, engine: str, environ: Mapping[str, str]) -> None:
+        self._engine = engine
+        self._environ = environ
+
+    def text(self, name: str) -> str:
+        if text := self._environ.get(name, "").strip():
+            return text
+        raise self._error(f"{name} is not set")
+
+    def number(self, name: str, below: int = 2**63) -> int:
+        text = self.text(name)
+        if not text.isdecimal():
+            raise self._error(f"{name} is {text!r}, which is not a number")
+        if int(text) >= below:
+            raise self._error(f"{name} is {text}, and must be below {below}")
+        return int(text)
+
+    def _error(self, what: str) -> UsageError:
+        return UsageError(
+            f"this process seems to be {self._engine}'s, but {what}; pass on all of "
+            f"{self._engine}'s variables, or set {ALONE_VARIABLE}=1 to train alone"
+        )
+
+
+def _is_a_parents(placement: Placement) -> bool:
+    """A script may start processes before it makes a `Run`, or without ever making one."""
+    if (parent := multiprocessing.parent_process()) is None:
+        return False
+    try:
+        theirs = read(psutil.Process(parent.pid).environ())
+    except (psutil.Error, UsageError):
+        return False
+    return theirs is not None and theirs.mark == placement.mark

@@ -1,0 +1,111 @@
+"""The real srun, on two nodes that share the working directory."""
+
+import os
+import signal
+import stat
+import sys
+
+import pytest
+
+from support.checks import assert_exactly_once
+from support.jobs import wait_for
+from support.slurm import Slurm
+
+HELD = "train_cells(samples=8000, epochs=1, step_s=0, hold='go')"
+
+
+@pytest.fixture
+def slurm(lab, jobs):
+    slurm = Slurm(lab, jobs)
+    yield slurm
+    slurm.close()
+
+
+def test_the_other_tasks_go_on_when_task_0_is_killed(jobs, slurm):
+    job = slurm.srun("-N2 -n3", jobs.script(HELD), env={"PACELINE_DIR": "run"})
+    job.wait_for_work(0, 1, 2)
+    (invitation,) = jobs.home.glob(".paceline-step-*")
+    assert stat.S_IMODE(invitation.stat().st_mode) == 0o600
+    os.kill(job.pid(0), signal.SIGKILL)
+    job.wait_for_record("departed")
+    job.wait_for_work(1, 2)
+    jobs.touch("go")
+    job.finish(137)  # srun returns the worst status of its tasks.
+    assert list(job.results()) == [1, 2]
+    assert_exactly_once(job.results())
+    assert job.out.count("3 workers, 1 epoch") == job.out.count("trained on 8,000 samples") == 1
+    assert "warning: rank 0 on box1" in job.err
+    assert (job.folder / "report.html").exists()
+    assert not invitation.exists()
+
+
+def test_with_a_token_no_file_is_needed_and_a_failed_task_0_keeps_its_node(jobs, slurm):
+    script = jobs.script(
+        """
+        def fail(run, epoch, model):
+            if run.rank == 0 and Path("fail").exists():
+                raise KeyError("x")
+
+        train_cells(samples=8000, epochs=1, step_s=0, hold="go", each_batch=fail)
+        """
+    )
+    folder = slurm.nodes[0].home / "run"
+    env = {"PACELINE_DIR": str(folder), "PACELINE_TOKEN": "the-users-own-token"}
+    job = slurm.srun("-N2 -n2", script, env=env, folder=folder)
+    job.wait_for_work(0, 1)
+    assert list(jobs.home.glob(".paceline*")) == []
+    jobs.touch("fail")
+    job.wait_for(lambda: 'raise KeyError("x")' in job.err, "the traceback")
+    job.wait_for_work(1)
+    assert job.pid(0) in [process.pid for process in slurm.nodes[0].processes()]
+    jobs.touch("go")
+    job.finish(1)
+    assert list(job.results()) == [1]
+    assert_exactly_once(job.results())
+    assert job.records("ended", status=0)
+
+
+def test_a_step_that_gets_sigterm_saves_and_the_next_one_resumes(jobs, slurm):
+    script, env = jobs.script(HELD), {"PACELINE_DIR": "run"}
+    job = slurm.srun("-N1 -n2", script, env=env)
+    job.wait_for_work(0, 1)
+    slurm.start("scancel", "--signal=TERM", "1.0").finish()
+    job.finish(143)
+    assert job.err.count(f"to resume: PACELINE_DIR={job.folder} PACELINE_RESUME=1") == 1
+    jobs.touch("go")
+    job = slurm.srun("-N1 -n2", script, env=env | {"PACELINE_RESUME": "1"}).finish()
+    assert "resuming in epoch 1" in job.out
+    assert_exactly_once(job.results())
+
+
+def test_a_batch_script_a_lone_task_and_a_tasks_children_have_no_place(jobs, slurm):
+    script = jobs.home / "look.py"
+    script.write_text(
+        """
+import multiprocessing, subprocess, sys
+from paceline._engines import placement
+
+def look(who):
+    place = placement.claim()
+    with open("seen", "a") as file:
+        print(who, place and place.rank, file=file)
+
+if __name__ == "__main__":
+    if sys.argv[1] == "task":
+        child = multiprocessing.get_context("spawn").Process(target=look, args=("early",))
+        child.start()
+        child.join()
+    look(sys.argv[1])
+    if sys.argv[1] == "task":
+        subprocess.run([sys.executable, __file__, "late"], check=True)
+"""
+    )
+    look = f"{sys.executable} {script}"
+    batch = f"{look} batch && srun -N1 -n1 {look} lone && srun {look} task"
+    slurm.start("salloc", "-n2", "sh", "-c", f"{look} shell").finish()
+    job = slurm.start("sbatch", "-n2", "--wrap", f"{batch}; touch done")
+    wait_for((jobs.home / "done").exists, "the batch script")
+    job.finish()
+    seen = set((jobs.home / "seen").read_text().splitlines())
+    nowhere = {f"{who} None" for who in ("shell", "batch", "lone", "early", "late")}
+    assert seen == {*nowhere, "task 0", "task 1"}
