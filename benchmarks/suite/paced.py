@@ -1,8 +1,9 @@
 """Paceline as a contestant.
 
 It is timed from the start of the first epoch to the end of `run.epochs()`. That takes in every
-round, the epochs' tails and checkpoints, and the CPU time of the launcher and the coordinator. It
-leaves out forming the cohort, and leaving the `with` block, which is recorded as `closing_s`.
+round, the epochs' tails, checkpoints written meanwhile, and the CPU time of the launcher and the
+coordinator. It leaves out forming the cohort, and leaving the `with` block with its wait for the
+final checkpoint, which is recorded as `closing_s`.
 """
 
 import contextlib

@@ -14,7 +14,7 @@ _METHOD = (
     "Each figure is the median of the seeds, with their range, and each ratio is taken within one "
     "seed. The ideal is the sum of the devices' speeds, measured side by side with no "
     "synchronisation. Time runs from the first epoch's start to the last one's end. It leaves out "
-    "starting processes, forming the cohort and testing the model."
+    "starting processes, forming the cohort, the final checkpoint and testing the model."
 )
 
 

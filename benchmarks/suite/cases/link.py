@@ -47,7 +47,8 @@ def _ddp_briefly(trial: Trial) -> Result:
 
 def rows(records: list[dict]) -> list[Row]:
     group = Group(records, _GROUP)
-    case = f"Two hosts at {_GROUP}, a CNN of {spread(group.value('DDP', 'model_mb'), '.2f')} MB"
+    size = spread(group.value("DDP", "model_mb"), ".2f")
+    case = f"Two hosts at {_GROUP}" + (f", a CNN of {size} MB" if size else "")
     speedups = group.ratio(paced.NAME, "DDP")
     return [
         at_least(case, 0.85, "ideal", group.of_ideal(paced.NAME)),

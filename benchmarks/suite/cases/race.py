@@ -125,7 +125,11 @@ def _under_one(value: float) -> bool:
 
 
 def details(records: list[dict]) -> str:
-    return "\n\n".join(_table(Group(records, name), name) for name in LEARNERS)
+    goal = (
+        "The goal is the final test loss of the fast device alone, with its schedule fitted to "
+        f"{GOAL_SHARE:.0%} of the samples. The others get them all. Times are shares of its time."
+    )
+    return "\n\n".join([goal, *(_table(Group(records, name), name) for name in LEARNERS)])
 
 
 def _table(group: Group, title: str) -> str:

@@ -10,7 +10,7 @@ from suite.heat import Heat
 from suite.tables import Group, Results, Row, at_most, markdown, spread
 from suite.trial import Result, Unavailable
 
-SECONDS = 5
+SECONDS = 7
 
 _GROUP, _NAME = "simulated workers", "coordinator"
 
