@@ -1,14 +1,18 @@
 import collections
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
+import paceline
 from paceline._protocol.job import Recipe, recipe_differences
 from paceline._training.data import describe
 from paceline._training.feed import Feed, to_device
+
+from support.jobs import wait_for
 
 CPU = torch.device("cpu")
 
@@ -90,3 +94,33 @@ def test_data_of_one_length_is_told_apart_by_content_but_not_by_rounding():
     assert not differences(TensorDataset(x), TensorDataset(x * (1 + 1e-6)))
     assert differences(TensorDataset(x), TensorDataset(x.flip(0)))
     assert differences(Subset(Counted(), range(50)), Subset(Counted(), range(0, 100, 2)))
+
+
+class Noted(torch.utils.data.Dataset):
+    """Leaves a line for each sample that is loaded."""
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        with Path("loaded").open("a") as file:
+            print(index, file=file)
+        return index
+
+
+def test_persistent_loader_processes_get_ahead_on_the_next_epoch_and_waste_nothing():
+    def loaded():
+        return list(map(int, Path("loaded").read_text().split()))
+
+    model, seen = torch.nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(model.parameters())
+    loader = DataLoader(Noted(), 4, shuffle=True, num_workers=1, persistent_workers=True)
+    with paceline.Run(model, optimizer, loader, epochs=2) as run:
+        for epoch in run.epochs():
+            for batch in epoch:
+                seen += batch.tolist()
+                optimizer.step()
+            if epoch.index == 0:
+                wait_for(lambda: len(loaded()) == 48, "two batches of the next epoch")
+
+    assert loaded() == seen and sorted(seen[40:]) == list(range(40)) and seen[:40] != seen[40:]

@@ -1,6 +1,7 @@
 """The outer step, with the exchange replaced by a plain sum."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -11,7 +12,7 @@ from paceline import UsageError
 from paceline._coordinator.outer import outer_step
 from paceline._protocol.messages import OuterStep
 from paceline._protocol.settings import parse_settings
-from paceline._training import slots
+from paceline._training import blocks, slots
 from paceline._training.lead import Lead
 from paceline._training.weights import Weights
 
@@ -206,3 +207,21 @@ def test_a_lead_lifts_off_exactly_and_goes_back_on_the_new_commit(blend, expecte
     weight.fill_(20), mean[0].fill_(7), count.fill_(9)
     lead.put_back()
     assert (weight.item(), mean.tolist(), count.item()) == (expected, [8, math.inf], 12)
+
+
+def test_merging_in_blocks_changes_no_bit(monkeypatch):
+    def merged():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 9, 3), nn.Linear(50, 41), nn.Linear(9, 9).bfloat16())
+        models, replicas = cohort(model.to(memory_format=torch.channels_last))
+        for _ in range(3):
+            for parameter in itertools.chain(*(each.parameters() for each in models)):
+                parameter.data += torch.randn_like(parameter)
+            drifts, _ = merge(replicas, [0.3, 0.7], momentum=0.4)
+        return drifts, replicas[0].digest(), replicas[1].module_digest()
+
+    drifts, *digests = merged()
+    monkeypatch.setattr(blocks, "_BLOCK_VALUES", 64)
+    drifts_in_blocks, *digests_in_blocks = merged()
+
+    assert digests == digests_in_blocks and drifts == pytest.approx(drifts_in_blocks, rel=1e-4)

@@ -47,6 +47,14 @@ class Ledger:
         self._leases = {rank: spans.join(own) for rank, own in leases.items()}
         return self._leases
 
+    def offer_starters(self, lookaheads: Mapping[int, int]) -> None:
+        """At an epoch's beginning: lease each rank what it may have prefetched."""
+        reached = 0
+        for rank, steps in sorted(lookaheads.items()):
+            for start, end in spans.starter(rank, steps, self._grain, self._size):
+                if start >= reached:
+                    self._leases[rank], reached = ((start, end),), end
+
     def held(self, rank: int) -> int:
         """The steps in this rank's lease."""
         return spans.pieces(self._leases.get(rank, ()), self._grain)

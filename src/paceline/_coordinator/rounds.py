@@ -70,7 +70,7 @@ class Rounds:
         """Open a round, if anyone waits for one. This happens at most once for each commit."""
         progress, settings = self._journal.progress, self._job.settings
         if self._ledger.trained != progress.trained:
-            self._ledger = self._new_ledger()
+            self._ledger, self._leads = self._new_ledger(), {}
         ready = self._roster.working()
         if ready and (not self._ledger.steps_left or any(self._early_exit())):
             self._round = _Round(self._out.now, set())  # An empty one, to end the epoch.
@@ -79,6 +79,9 @@ class Rounds:
         if not members:
             return False
         self._lessons.tuner.window_s = progress.window_s
+        if not progress.trained and settings.policy != "sync":
+            self._ledger = self._new_ledger()
+            self._ledger.offer_starters({member.rank: member.lookahead for member in members})
         plan = self._plan(members)
         leases = self._ledger.lease(plan.lease, interleave=settings.policy == "sync")
         cohort, cohort_steps = self._roster.cohort, sum(plan.expected.values())

@@ -53,6 +53,12 @@ def gaps(spans: Spans, total: int) -> Spans:
     return tuple((start, end) for start, end in zip(starts, ends, strict=True) if start < end)
 
 
+def starter(rank: int, steps: int, grain: int, total: int) -> Spans:
+    """How a worker's first lease of an epoch begins, so that it can prefetch that unasked."""
+    start, end = rank * steps * grain, (rank + 1) * steps * grain
+    return ((start, end),) if start < end <= total else ()
+
+
 def pieces(spans: Iterable[Span], grain: int) -> int:
     """How many batches or steps of `grain` positions the spans hold. A short one counts."""
     return sum(-((start - end) // grain) for start, end in spans)

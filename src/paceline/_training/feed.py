@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -40,6 +41,22 @@ class Feed:
         self.rest()
         self._queue.order = order
         self._seed = seed
+
+    @property
+    def stays_warm(self) -> bool:
+        """Whether its loader processes are there between passes."""
+        return self._pipeline is not None and self._loader.persistent_workers
+
+    def get_ahead(self, spans: Iterable[Span]) -> None:
+        """After `begin`: have the loader processes start on these positions."""
+        assert self._pipeline is not None
+        self.plan(spans)
+        in_flight = self._queue.in_flight
+        # The loader asks for a new batch only as it gives up an old one.
+        for _ in range(len(in_flight)):
+            in_flight.popleft()
+            with contextlib.suppress(Exception):
+                next(self._pipeline)
 
     def plan(self, spans: Iterable[Span]) -> None:
         """Serve these positions next. What was prefetched is kept as far as it agrees."""
@@ -133,10 +150,27 @@ class _SkipFillers:
         return None if isinstance(samples, list) and not samples else self.collate(samples)
 
 
+def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, on a side stream, the copy overlaps the steps that are still queued."""
+    if device.type != "cuda" or not tensor.is_cpu or not tensor.is_pinned():
+        return tensor.to(device, non_blocking=True)
+    side, main = _side_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(side):
+        moved = tensor.to(device, non_blocking=True)
+    main.wait_stream(side)
+    moved.record_stream(main)
+    return moved
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move every tensor in a nested batch, and keep the containers' types."""
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
+        return _upload(batch, device)
     if callable(getattr(batch, "to", None)):
         return batch.to(device)
     if isinstance(batch, Mapping):

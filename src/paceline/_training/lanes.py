@@ -6,13 +6,14 @@ such as `add_(v, alpha=mu)`, rounds differently from one CPU to the next.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from paceline._protocol.errors import UsageError
 from paceline._protocol.messages import OuterStep
+from paceline._training.blocks import Block, blocks
 from paceline._training.own import Outer
 from paceline._training.slots import MERGE_DTYPES, Slot, is_finite, same_bits
 from paceline._training.trees import as_bytes, checksum
@@ -38,7 +39,6 @@ class Lane:
         self.views = self.split(self.committed)
         self.state: dict[str, Tensor] = {}  # The outer optimizer's. One worker needs none.
         self._scratch = self.committed.new_empty(0)
-        self._changes: list[Tensor] = []
         self._measured = False  # The scratch buffer holds `local - committed`.
         self.take()
 
@@ -63,8 +63,7 @@ class Lane:
         return not all(same_bits(local, view.to(local.dtype)) for local, view in pairs)
 
     def non_finite(self) -> Slot | None:
-        change = self._measure(0)
-        if math.isfinite(_square(change)):
+        if math.isfinite(self._measure(0)):
             return None
         return next((slot for slot in self.slots if not is_finite(slot.values)), None)
 
@@ -76,7 +75,7 @@ class Lane:
         return self._scratch[: self.size + extra]
 
     def drop_scratch(self) -> None:
-        self._scratch, self._changes = self.committed.new_empty(0), []
+        self._scratch = self.committed.new_empty(0)
         self._measured = False
 
     def apply(self, step: OuterStep, own: Outer | None) -> tuple[float, float]:
@@ -86,31 +85,32 @@ class Lane:
         """
         if not self.size:
             return 0.0, 0.0
-        change = self._scratch[: self.size]
-        # The local values are about to be replaced, so they can hold their own distance.
-        local = [slot.values for slot in self.slots]
         if own:
-            torch._foreach_sub_(local, self._changes)
-        else:
-            self.committed.add_(change)
-        torch._foreach_sub_(local, self.views)
-        lengths = torch._foreach_norm(local, 2, dtype=self.committed.dtype)
-        distance = torch.stack(lengths).square().sum()
-        length = _square(self.committed)
-        if own:
-            self._take_own_step(own, change, step.workers)
-        elif self._momentum:
-            self._go_beyond_the_average(change, step)
-        torch._foreach_copy_(local, self.views)
-        return float(distance), length
-
-    def _go_beyond_the_average(self, change: Tensor, step: OuterStep) -> None:
-        if VELOCITY not in self.state:
+            return self._apply_own(own, step.workers)
+        if self._momentum and VELOCITY not in self.state:
             self.state[VELOCITY] = torch.zeros_like(self.committed)
-        velocity = self.state[VELOCITY].mul_(step.momentum).add_(change)
-        if step.of_change != 1:
-            self.committed.add_(change.mul_(step.of_change - 1))
-        self.committed.add_(torch.mul(velocity, step.of_velocity, out=change))
+        distance = length = 0.0
+        for block in self._blocks():
+            committed, change = block.of(self.committed), block.of(self._scratch)
+            views = block.parts_of(self.committed)
+            committed.add_(change)
+            distance += _take_distance(block.local, views)
+            length += _square(committed)
+            if self._momentum:
+                velocity = block.of(self.state[VELOCITY]).mul_(step.momentum).add_(change)
+                if step.of_change != 1:
+                    committed.add_(change.mul_(step.of_change - 1))
+                committed.add_(torch.mul(velocity, step.of_velocity, out=change))
+            torch._foreach_copy_(block.local, views)
+        return distance, length
+
+    def _apply_own(self, own: Outer, workers: float) -> tuple[float, float]:
+        local = [slot.values for slot in self.slots]
+        torch._foreach_sub_(local, self.split(self._scratch))
+        squares = _take_distance(local, self.views), _square(self.committed)
+        self._take_own_step(own, self._scratch[: self.size], workers)
+        torch._foreach_copy_(local, self.views)
+        return squares
 
     def _take_own_step(self, own: Outer, change: Tensor, workers: float) -> None:
         with torch.no_grad():
@@ -129,18 +129,27 @@ class Lane:
         if not math.isfinite(_square(self.committed)) and not is_finite(self.committed):
             raise UsageError("the outer optimizer made the weights NaN or infinite")
 
-    def _measure(self, extra: int) -> Tensor:
-        if len(self._scratch) < self.size + extra or len(self._changes) != len(self.slots):
+    def _measure(self, extra: int) -> float:
+        """Returns the change's squared length."""
+        if len(self._scratch) < self.size + extra:
+            self._scratch = self.committed.new_empty(
+                0
+            )  # The old one goes before the new one comes.
             self._scratch = self.committed.new_empty(self.size + extra)
-            self._changes = self.split(self._scratch)
-        for slot, view, change in zip(self.slots, self.views, self._changes, strict=True):
-            local = slot.values
-            if local.dtype == view.dtype:
-                torch.sub(local, view, out=change)
-            else:
-                change.copy_(local).sub_(view.to(local.dtype))
+        squares = 0.0
+        for block in self._blocks():
+            parts = block.parts_of(self.committed), block.parts_of(self._scratch)
+            for local, view, change in zip(block.local, *parts, strict=True):
+                if local.dtype == view.dtype:
+                    torch.sub(local, view, out=change)
+                else:
+                    change.copy_(local).sub_(view.to(local.dtype))
+            squares += _square(block.of(self._scratch))
         self._measured = True
-        return self._scratch[: self.size]
+        return squares
+
+    def _blocks(self) -> Iterator[Block]:
+        return blocks([slot.values for slot in self.slots])
 
 
 class Passive:
@@ -204,6 +213,14 @@ class Passive:
     def _changed(self) -> None:
         self._checksum = None
         self._finite = self._finite or is_finite(self.committed)
+
+
+def _take_distance(local: list[Tensor], views: list[Tensor]) -> float:
+    """Squared. The local values are about to be replaced, so they can hold the difference."""
+    torch._foreach_sub_(local, views)
+    if len(local) == 1 and local[0].dim() == 1 and local[0].dtype == views[0].dtype:
+        return _square(local[0])
+    return float(torch.stack(torch._foreach_norm(local, 2, dtype=views[0].dtype)).square().sum())
 
 
 def _square(flat: Tensor) -> float:

@@ -44,6 +44,11 @@ class _OpenWindow:
         return spans.cut(self.order.lease, self.samples)[1]
 
 
+def lookahead(feed: Feed, job: Job) -> int:
+    """The steps that the loader prefetches."""
+    return -(-feed.prefetch // job.recipe.accumulate)
+
+
 class Loop:
     """Runs each epoch's batches in turn. Between two steps it may hand in a window."""
 
@@ -65,6 +70,7 @@ class Loop:
         self._steps_ahead = 0
         self._optimizer_steps = self._stepless_samples = 0
         self._warned = False
+        self._begun: int | None = None  # The epoch that the feed has got ahead on.
         self._hooks = [o.register_step_post_hook(self._count) for o in replica.optimizers.all]
 
     @property
@@ -121,6 +127,7 @@ class Loop:
                 self._rejoin(window) if window.behind else self._hand_in(window, training(epoch))
             )
         feed.rest()
+        self._get_ahead(epoch + 1)
 
     def leave(self) -> None:
         """End the epoch for everyone, if the script has left its loop before the end."""
@@ -140,7 +147,19 @@ class Loop:
             hook.remove()
         self._feed.close()
 
+    def _get_ahead(self, epoch: int) -> None:
+        """Persistent loader processes can work on the next epoch during the script's own code."""
+        job, recipe, feed = self._job, self._job.recipe, self._feed
+        if feed.stays_warm and epoch < job.epochs and job.settings.policy != "sync":
+            self._begin(epoch)
+            steps = lookahead(feed, job)
+            feed.get_ahead(spans.starter(self._rank, steps, recipe.grain, recipe.data.size))
+            self._begun = epoch
+
     def _begin(self, epoch: int) -> None:
+        begun, self._begun = self._begun, None
+        if begun == epoch:
+            return
         data, progress = self._job.recipe.data, self._replica.progress
         order = randomness.permutation(data.samples, progress.seed, epoch) if data.shuffle else None
         self._feed.begin(

@@ -25,7 +25,7 @@ from paceline._training.data import as_loader
 from paceline._training.evaluation import Evaluator
 from paceline._training.feed import Feed
 from paceline._training.launched import launched
-from paceline._training.loop import Loop
+from paceline._training.loop import Loop, lookahead
 from paceline._training.meter import Meter
 from paceline._training.resume import Findings, resume
 from paceline._training.session import Release, Session
@@ -283,13 +283,12 @@ class Run(Watching):
             history=replica.history,
             arrival=m.Arrival(awaits=START),
         )
-        lookahead = -(-feed.prefetch // job.recipe.accumulate)
         sensors = Sensors(lambda: seat.device.index if seat.device.type == "cuda" else None)
         hello = m.Hello(
             worker,
             job,
             standing,
-            lookahead,
+            lookahead(feed, job),
             notes=found.notes,
             damage=found.damage,
             hardware=sensors.hardware(),

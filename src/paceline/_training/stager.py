@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -51,6 +52,7 @@ class Stager:
         self._compressor = Compressor(codec) if codec else None
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None  # From that thread.
+        self._side_stream: torch.cuda.Stream | None = None
         self._given_up = False
 
     def on_publish(self, entry: m.Publish) -> None:
@@ -67,7 +69,9 @@ class Stager:
         if not in_background:
             self._attempt(command, work)
             return
-        if weights.device.type == "cuda":  # The thread's stream need not be the script's.
+        if weights.device.type == "cuda":
+            # On a stream of their own, the copies to and from the host do not wait for training.
+            self._side_stream = self._side_stream or torch.cuda.Stream(weights.device)
             torch.cuda.current_stream(weights.device).synchronize()
         self._thread = threading.Thread(
             target=self._attempt_aside, args=(command, work), name="paceline-exchange", daemon=True
@@ -97,7 +101,8 @@ class Stager:
 
     def _attempt_aside(self, command: m.Reduce, work: Callable[[Exchange], _Apply]) -> None:
         try:
-            self._attempt(command, work)
+            with torch.cuda.stream(self._side_stream) if self._side_stream else nullcontext():
+                self._attempt(command, work)
         except BaseException as error:
             self._error = error
 
