@@ -1,5 +1,6 @@
 """Async, guards, outer steps and setting aside. All times here are simulated."""
 
+import itertools
 import re
 
 import pytest
@@ -138,3 +139,23 @@ def test_a_slow_worker_that_costs_little_stays():
     world = World(make_job(10_000, epochs=3), 2, script, exchange_s=0.01).run()
 
     assert world.alerts() == [] and share_of_ideal(world, 100) > 0.98
+
+
+def test_a_worker_that_is_set_aside_is_never_the_primary_that_the_others_wait_for():
+    world = behind_a_slow_link()
+    world.script.step_s = lambda worker: 0.03 if worker.rank == 2 else 0.05
+    world.script.bottom_s = lambda worker: 2.5 * worker.is_primary
+    world.run()
+
+    times = [at for at, record in world.records if isinstance(record, records.Round)]
+    assert world.alerts("aside") and max(b - a for a, b in itertools.pairwise(times)) < 20
+
+
+def test_a_run_completes_without_a_set_aside_worker_that_cannot_catch_up():
+    world = behind_a_slow_link(exchange_timeout=10)
+    world.collectives.stalls = lambda order: (
+        getattr(order, "model", False) and world.alerts("aside")
+    )
+    world.run()
+
+    assert world.ended.status == 0 and [worker.rank for worker in world.finishers] == [0, 1]

@@ -277,7 +277,7 @@ def test_the_newest_request_is_answered_even_if_an_older_one_comes_after_it(monk
     _, _, run = train("run")
     answers, go = [], threading.Event()
     monkeypatch.setattr(checkpoint, "write", lambda *_: go.wait())
-    saver = Saver(run._replica, run._job, answers.append)
+    saver = Saver(run._replica, run._job, run._seat.store(run._job.settings), answers.append)
     saver.folder = Path("run")
     for request in (1, 3, 2):
         saver.save(Save(request, "request"))

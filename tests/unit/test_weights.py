@@ -14,6 +14,7 @@ from paceline._protocol.messages import OuterStep
 from paceline._protocol.settings import parse_settings
 from paceline._training import blocks, slots
 from paceline._training.lead import Lead
+from paceline._training.slots import slots_of
 from paceline._training.weights import Weights
 
 CPU = torch.device("cpu")
@@ -195,18 +196,24 @@ def test_an_outer_optimizer_that_breaks_the_protocol_is_named(outer, message):
 
 @pytest.mark.parametrize(("blend", "expected"), [(1.0, 25.0), (0.25, 17.5)])
 def test_a_lead_lifts_off_exactly_and_goes_back_on_the_new_commit(blend, expected):
-    weight, mean, count = torch.tensor([10.0]), torch.tensor([1.0, math.inf]), torch.tensor(4)
-    lead = Lead(blend)
-    lead.begin([weight], [mean, count])
-    weight += 5
-    mean += 1
-    count += 3
+    def values():
+        return model.weight.item(), model.mean.tolist(), model.pointer.item()
+
+    model = nn.Module()
+    model.weight = nn.Parameter(torch.tensor([10.0]))
+    model.register_buffer("mean", torch.tensor([1.0, math.inf]))
+    model.register_buffer("pointer", torch.tensor(4))
+    lead, (weight, *buffers) = Lead(blend), slots_of(model)
+    lead.begin([weight], buffers)
+    # These bind new tensors, as some optimizers and modules do.
+    model.weight.data = model.weight.data + 5
+    model.mean, model.pointer = model.mean + 1, model.pointer + 3
 
     lead.lift_off()
-    assert (weight.item(), mean.tolist(), count.item()) == (10, [1, math.inf], 4)
-    weight.fill_(20), mean[0].fill_(7), count.fill_(9)
+    assert values() == (10, [1, math.inf], 4)
+    model.weight.data[0], model.mean[0], model.pointer[...] = 20, 7, 6
     lead.put_back()
-    assert (weight.item(), mean.tolist(), count.item()) == (expected, [8, math.inf], 12)
+    assert values() == (expected, [8, math.inf], 7)
 
 
 def test_merging_in_blocks_changes_no_bit(monkeypatch):

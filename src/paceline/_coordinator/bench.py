@@ -1,7 +1,7 @@
 """Sets aside workers that cost the cohort more time than they give it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from paceline._coordinator.outbox import Outbox
@@ -12,7 +12,7 @@ _EVIDENCE_S = 5.0
 _EVIDENCE_ROUNDS = 2
 _CLEARLY_BETTER = 1.05
 _FIRST_SPELL_S = 60.0
-_SPELL_PER_LOSS = 60  # So trying again, with the transfer that it needs, costs a few percent.
+_SPELL_PER_LOSS = 60  # So trying again costs little, unless the transfer that it needs is long.
 
 
 @dataclass
@@ -36,8 +36,13 @@ class Bench:
         self._spell_s = _FIRST_SPELL_S
         self._trial = _Trial(())
 
-    def weigh(self, members: Sequence[Member], steps: int, duration_s: float) -> None:
-        """Take in a round that no longer window would have made cheaper."""
+    def weigh(
+        self, members: Sequence[Member], done: Mapping[Member, tuple[int, float]], duration_s: float
+    ) -> None:
+        """Take in a round that no longer window would have made cheaper.
+
+        `done` has each worker's steps, and the time for which it was busy.
+        """
         if not self._settings.set_aside or self._settings.lockstep or len(members) < 2:
             return
         if members != self._trial.members:
@@ -45,8 +50,11 @@ class Bench:
         trial, keep = self._trial, _best_part(members)
         trial.rounds += 1
         trial.seconds += duration_s
-        trial.steps += steps
-        trial.steps_without += duration_s * _rate(keep)
+        trial.steps += sum(steps for steps, _ in done.values())
+        for member in keep:
+            # Only its idle time is to be won. A loader that is slow to start would still be.
+            steps, busy_s = done.get(member, (0, 0.0))
+            trial.steps_without += steps + max(0.0, duration_s - busy_s) * _rate([member])
         if trial.seconds < _EVIDENCE_S or trial.rounds < _EVIDENCE_ROUNDS:
             return
         if trial.steps_without > _CLEARLY_BETTER * trial.steps:
@@ -69,7 +77,7 @@ class Bench:
         spell_s = min(earned_s, self._settings.checkpoint_interval)
         self._until, self._spell_s = self._out.now + spell_s, 2 * spell_s
         for member in members:
-            member.aside = True
+            member.aside = member.was_aside = True
         others = f" and {len(members) - 1} more" * (len(members) > 1)
         self._out.alert(
             "aside",

@@ -45,7 +45,10 @@ class Journal:
         """
         now, roster = self._out.now, self._roster
         closes_epoch = self.progress.stage == "training" and progress.stage == "closing"
+        # These get the commit, and then count as out of date.
+        benched = {member for member in members if member.aside}
         odd = self._odd_ones_out(members)
+        odd |= benched if len(odd | benched) < len(members) else set()
         for member in roster:
             member.current = False
         if not roster.primary_behind or roster.primary in members:

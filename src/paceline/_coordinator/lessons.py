@@ -34,15 +34,17 @@ class Lessons:
     ) -> records.Round:
         """The record lacks the fields that say where the run is."""
         drift = max((w.drift for w in reports.values() if w.drift is not None), default=None)
-        steps = sum(spans.pieces(work.trained, self._job.recipe.grain) for work in good.values())
+        grain = self._job.recipe.grain
+        done = {m: (spans.pieces(work.trained, grain), work.busy_s) for m, work in good.items()}
+        steps = sum(count for count, _ in done.values())
         sync_s = reason = None
         if clean and good:
             sync_s = max(0.0, duration_s - max(work.busy_s for work in reports.values()))
             reason = self._tune(plan, good, sync_s, exchange_s, drift)
         # While the window still grows, the next round will be cheaper, unless the epoch bounds it.
-        bounded = steps * self._job.recipe.grain * 2 > self._job.recipe.data.size
+        bounded = steps * grain * 2 > self._job.recipe.data.size
         if reason and (bounded or not reason.startswith("grown")):
-            self.bench.weigh(members, steps, duration_s)
+            self.bench.weigh(members, done, duration_s)
         return records.Round(
             round=0,
             step=0,

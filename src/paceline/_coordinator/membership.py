@@ -231,11 +231,16 @@ class Membership:
         return False
 
     def _drop_unreachable_joiners(self) -> bool:
-        """A run is not given up for the sake of a worker that never got its model."""
+        """A run is not given up for a worker that never got its model, or that it did without."""
         exchanges = self.course.exchanges
         if exchanges.verdict is None:
             return False
-        joiners = [m for m in exchanges.members if m.progress is None and m in self.roster]
+        joiners = [
+            member
+            for member in exchanges.members
+            if (member.progress is None or (member.was_aside and not member.current))
+            and member in self.roster
+        ]
         if not joiners:
             return False
         reason, exchanges.verdict = exchanges.verdict, None

@@ -31,6 +31,7 @@ class Member:
     evaluating: bool = False
     leaving: int | None = None  # The signal that it got.
     aside: bool = False  # It costs the cohort more than it gives, and sits out for a while.
+    was_aside: bool = False
     crashed: bool = False  # Kept only to write a last checkpoint.
     speed: Speed = field(default_factory=Speed)
 

@@ -16,13 +16,20 @@ class Compressor:
         self._packed: Tensor | None = None
         self._owed: Floats | None = None  # What rounding has kept from the committed model.
         self._settled = True
+        self._model = 0
 
-    def all_reduce(self, exchange: Exchange, change: Tensor, members: int, *, idle: bool) -> None:
-        """In place, on a flat fp32 tensor. An `idle` worker must add nothing to the sum."""
+    def all_reduce(
+        self, exchange: Exchange, change: Tensor, members: int, *, idle: bool, model: int = 0
+    ) -> None:
+        """In place, on a flat fp32 tensor. An `idle` worker must add nothing to the sum.
+
+        `model` is another number once the weights have been edited or replaced.
+        """
         codec, staged = self._codec, self._staging.on_host(change)
         values = staged.numpy()
-        if not self._settled or (self._owed is not None and len(self._owed) != len(values)):
-            self._owed = None  # It holds a trace of work that was rolled back.
+        if not self._settled or model != self._model:
+            self._owed = None  # It is owed for work that was rolled back, or to other weights.
+        self._model = model
         if self._owed is None and codec.name == "int8":
             self._owed = np.zeros_like(values)
         self._settled = idle

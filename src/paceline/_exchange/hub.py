@@ -31,7 +31,7 @@ class HubExchange:
         self._staging = Staging()
 
     def enter(self, group: Group) -> None:
-        if group == self._group:
+        if self._group and group.id == self._group.id:
             return
         self.close()
         attach = Attach(

@@ -1,6 +1,5 @@
 """Turns a lease into batches on the device, through the script's own loader settings."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -51,12 +50,10 @@ class Feed:
         """After `begin`: have the loader processes start on these positions."""
         assert self._pipeline is not None
         self.plan(spans)
-        in_flight = self._queue.in_flight
         # The loader asks for a new batch only as it gives up an old one.
-        for _ in range(len(in_flight)):
-            in_flight.popleft()
-            with contextlib.suppress(Exception):
-                next(self._pipeline)
+        for _ in range(len(self._queue.in_flight)):
+            self._queue.in_flight.popleft()
+            self._throw_one_away(self._pipeline)
 
     def plan(self, spans: Iterable[Span]) -> None:
         """Serve these positions next. What was prefetched is kept as far as it agrees."""
@@ -96,11 +93,18 @@ class Feed:
         if self._pipeline is None:
             self._pipeline = iter(self._twin_loader())
         while self._queue.in_flight.popleft() is None:
-            # Nobody asked for this batch, so its errors are nobody's either. A loader process
-            # that has died fails the next real batch as well.
-            with contextlib.suppress(Exception):
-                next(self._pipeline)
+            self._throw_one_away(self._pipeline)
         return next(self._pipeline)
+
+    def _throw_one_away(self, pipeline: Iterator[Any]) -> None:
+        """Nobody asked for this batch, so the data set's errors in it are nobody's either."""
+        waiting = len(self._queue.in_flight)
+        try:
+            next(pipeline)
+        except Exception:
+            # After a timeout the loader has not moved on, and would serve this batch next.
+            if len(self._queue.in_flight) == waiting:
+                raise
 
     def _twin_loader(self) -> DataLoader[Any]:
         loader = self._loader

@@ -131,7 +131,9 @@ class Stager:
         if compressor and (size := weights.fp32_size):
             # What follows the parameters in that buffer must arrive exactly.
             change, buffers = buffers[0][:size], [buffers[0][size:], *buffers[1:]]
-            compressor.all_reduce(exchange, change, command.group.size, idle=not command.weight)
+            compressor.all_reduce(
+                exchange, change, command.group.size, idle=not command.weight, model=weights.layouts
+            )
         for buffer in buffers:
             exchange.all_reduce(buffer)
 

@@ -39,6 +39,7 @@ class Weights:
         outer: Outer | None = None,
     ) -> None:
         """`optimized` gives the ids of the parameters that the optimizers have now."""
+        self.layouts = 0  # Goes up whenever the committed model is edited or replaced.
         self._model = model
         self._optimized = optimized
         self.device = device
@@ -104,10 +105,10 @@ class Weights:
         broken += [passive.slot for passive in changed if passive.turned_non_finite()]
         return self._changed, next((slot.name for slot in broken if slot), None)
 
-    def in_motion(self) -> tuple[list[Tensor], list[Tensor]]:
+    def in_motion(self) -> tuple[list[Slot], list[Slot]]:
         """The module's tensors that train, and the others that `inspect` found changed."""
-        trained = [slot.values for lane in self._lanes.values() for slot in lane.slots]
-        return trained, [self._passives[at].slot.values for at in self._changed]
+        trained = [slot for lane in self._lanes.values() for slot in lane.slots]
+        return trained, [self._passives[at].slot for at in self._changed]
 
     def take_window(self) -> None:
         """Commit what `inspect` found. With one worker there is nothing to round or to merge."""
@@ -233,6 +234,7 @@ class Weights:
     def _lay_out(
         self, slots: list[Slot], trained: Collection[str], values: Mapping[str, Tensor]
     ) -> None:
+        self.layouts += 1
         self._slots = slots
         self._requires_grad = _requiring_grad(slots)
         self._lanes: dict[torch.dtype, Lane] = {}
