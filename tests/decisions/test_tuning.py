@@ -102,9 +102,14 @@ def test_a_sharp_fall_in_learning_rate_shortens_the_window_and_a_gentle_one_does
     ],
 )
 def test_outer_steps(settings, step):
-    found = outer_step([0.5, 0.5], parse_settings(settings))
+    found = outer_step([0.5, 0.5], parse_settings(settings), done=200)
     assert (found.momentum, found.of_change, found.of_velocity) == pytest.approx(step)
     assert found.workers == 2
+
+
+def test_cohort_momentum_warms_up():
+    steps = [outer_step([0.5, 0.5], parse_settings({}), done=done) for done in (0, 100, 10**6)]
+    assert [step.momentum for step in steps] == [0, 0.25, 0.5]
 
 
 def behind_a_slow_link(**settings):

@@ -161,7 +161,7 @@ def test_slowmo_and_diloco_step_as_their_papers_say():
     for name, nesterov in (("slowmo", False), ("diloco", True)):
         models, replicas = cohort(nn.Linear(5, 3, bias=False))
         reference = models[0].weight.detach().clone()
-        step = outer_step([0.5, 0.5], parse_settings({"outer": name}))
+        step = outer_step([0.5, 0.5], parse_settings({"outer": name}), done=0)
         rate, momentum = (0.7, 0.9) if nesterov else (1.0, 0.7)
         sgd = torch.optim.SGD([reference], lr=rate, momentum=momentum, nesterov=nesterov)
         for _ in range(4):

@@ -147,7 +147,7 @@ class Membership:
             self.roster.failures += formation.earlier_failures
             # The last coordinator may have died with a checkpoint still to ask for.
             self.course.saves.want("interval")
-        elif not self.course.ending:
+        elif len(self.roster) and not self.course.ending:
             held = (member.progress for member in self.roster if member.progress)
             newest = max(held, key=lambda progress: progress.round, default=None)
             started = records.Started(

@@ -13,15 +13,19 @@ _DEFAULTS = {
     "average": (1.0, 0.0),
 }
 
+# For each worker. The first changes are large and much alike, and going beyond them overshoots.
+_WARM_UP_STEPS = 100
 
-def outer_step(weights: Iterable[float], settings: Settings) -> OuterStep:
-    """`weights` are the workers' shares of the round's samples."""
+
+def outer_step(weights: Iterable[float], settings: Settings, *, done: int) -> OuterStep:
+    """`weights` are the workers' shares of the round's samples. `done` steps came before it."""
     rate, momentum = _DEFAULTS[settings.outer]
     rate = settings.outer_lr or rate
     momentum = momentum if settings.outer_momentum is None else settings.outer_momentum
     concentration = sum(weight**2 for weight in weights)
     if settings.outer == "momentum":
-        momentum = min(momentum, 1 - concentration)
+        warmth = min(1.0, done * concentration / _WARM_UP_STEPS)
+        momentum = warmth * min(momentum, 1 - concentration)
     if settings.outer == "slowmo":
         return OuterStep(momentum, of_change=0.0, of_velocity=rate, workers=1 / concentration)
     return OuterStep(

@@ -236,7 +236,7 @@ class Rounds:
         samples = {member: spans.size(work.trained) for member, work in good.items()}
         total = sum(samples.values())
         weights = {member: count / total for member, count in samples.items()}
-        step = outer_step(weights.values(), self._job.settings)
+        step = outer_step(weights.values(), self._job.settings, done=self._journal.progress.step)
         lightest_first = sorted(good, key=samples.__getitem__)
         changed = {index: m.rank for m in lightest_first for index in good[m].changed}
 
