@@ -12,7 +12,6 @@ from paceline._protocol.ticket import Muster
 # A longer gap between two events means that the coordinator itself was not running.
 _PAUSE_S = 1.0
 
-# No decision follows from these.
 _IN_PASSING = (m.Heartbeat, m.Pulse, m.Describe, m.Publish)
 
 
@@ -34,14 +33,37 @@ class Coordinator:
                 member.heard_at = now
         if self.ended:
             self._after_the_end(event, self.ended)
+        elif self._took_in_passing(event):
+            return self._out.take()
         else:
             self._dispatch(event)
-        in_passing = isinstance(event, e.Received) and isinstance(event.message, _IN_PASSING)
-        if self._run and not self.ended and not in_passing:
+        if self._run and not self.ended:
             self._run.advance()
             if self._run.course.ended:
                 self._end(self._run.course.ended)
         return self._out.take()
+
+    def _took_in_passing(self, event: e.Event) -> bool:
+        """Deal with a message from which no decision can follow, as from most in a large cohort.
+
+        Of a round's reports and answers, only the last one moves anything.
+        """
+        run = self._run
+        if run is None or type(event) is not e.Received:
+            return False
+        message, member = event.message, run.roster.on_link(event.link)
+        if member is None or member.crashed:
+            return False
+        if type(message) is m.Done:
+            in_passing = run.course.exchanges.waits_for_several
+        elif type(message) is m.Arrival:
+            in_passing = run.course.rounds.waits_for_others_too(member)
+        else:
+            in_passing = isinstance(message, _IN_PASSING)
+        if in_passing:
+            member.heard_at = self._out.now
+            self._receive(run, member, message)
+        return in_passing
 
     def _dispatch(self, event: e.Event) -> None:
         run = self._run
@@ -80,6 +102,10 @@ class Coordinator:
     def _receive(self, run: Membership, member: Member, message: m.ToCoordinator) -> None:
         course = run.course
         match message:
+            case m.Done() if not member.crashed:
+                course.exchanges.done(member, message.exchange)
+            case m.Arrival() if not member.crashed:
+                course.arrived(member, message)
             case m.Saved():
                 course.saves.answered(member, message)
             case m.Pulse():
@@ -88,10 +114,6 @@ class Coordinator:
                 run.bulletin.describe(member, message)
             case _ if member.crashed:
                 pass
-            case m.Arrival():
-                course.arrived(member, message)
-            case m.Done(exchange):
-                course.exchanges.done(member, exchange)
             case m.Broken(exchange, error):
                 course.exchanges.broken(member, exchange, error)
             case m.CutOff():

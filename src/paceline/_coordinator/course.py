@@ -160,9 +160,15 @@ class Course:
         return True
 
     def _go_on(self) -> bool:
-        if [member for member in self._roster if self._release(member)]:
+        stage, place = self.journal.progress.stage, self.journal.progress.place
+        # In training, those who wait for this very place want a window, and are most of all.
+        due = [
+            m
+            for m in self._roster
+            if m.arrival and m.arrival.awaits < place + (stage != "training")
+        ]
+        if [member for member in due if self._release(member)]:
             return True
-        stage = self.journal.progress.stage
         if stage == "training":
             return self.rounds.deal() or self._halt_if_all_are_past_the_epoch()
         if self._roster.primary_behind and stage != "opening":

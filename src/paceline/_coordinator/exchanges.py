@@ -44,6 +44,10 @@ class Exchanges:
         return self._running is not None
 
     @property
+    def waits_for_several(self) -> bool:
+        return self._running is not None and len(self._running.pending) > 1
+
+    @property
     def lagging(self) -> bool:
         """Whether the running exchange has taken far longer than any before it."""
         running = self._running

@@ -30,7 +30,7 @@ class Ledger:
         deals one step at a time in turn, so that lockstep workers move through the order together.
         """
         leases = {
-            rank: list(self._front(self._leases.get(rank, ()), count))
+            rank: self._take(deque(self._leases.get(rank, ())), count)
             for rank, count in steps.items()
         }
         taken = spans.union([*self.trained, *(span for own in leases.values() for span in own)])
@@ -69,9 +69,6 @@ class Ledger:
                 leases[rank] = unused
         self._leases = leases
 
-    def _front(self, lease: Spans, steps: int) -> list[Span]:
-        return self._take(deque(lease), steps)
-
     def _take(self, pool: deque[Span], steps: int) -> list[Span]:
         taken = []
         while steps > 0 and pool:
@@ -80,5 +77,5 @@ class Ledger:
             if middle < end:
                 pool.appendleft((middle, end))
             taken.append((start, middle))
-            steps -= spans.pieces(taken[-1:], self._grain)
+            steps += (start - middle) // self._grain
         return taken

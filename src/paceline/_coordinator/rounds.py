@@ -66,6 +66,10 @@ class Rounds:
     def open(self) -> bool:
         return self._round is not None
 
+    def waits_for_others_too(self, member: Member) -> bool:
+        pending = self._round.pending if self._round else ()
+        return member in pending and len(pending) > 1
+
     def deal(self) -> bool:
         """Open a round, if anyone waits for one. This happens at most once for each commit."""
         progress, settings = self._journal.progress, self._job.settings

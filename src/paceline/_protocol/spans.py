@@ -7,7 +7,10 @@ Spans = tuple[Span, ...]
 
 
 def size(spans: Iterable[Span]) -> int:
-    return sum(end - start for start, end in spans)
+    total = 0
+    for start, end in spans:  # A generator takes twice as long, and this runs for every worker.
+        total += end - start
+    return total
 
 
 def cut(spans: Iterable[Span], count: int) -> tuple[Spans, Spans]:
@@ -61,4 +64,7 @@ def starter(rank: int, steps: int, grain: int, total: int) -> Spans:
 
 def pieces(spans: Iterable[Span], grain: int) -> int:
     """How many batches or steps of `grain` positions the spans hold. A short one counts."""
-    return sum(-((start - end) // grain) for start, end in spans)
+    total = 0
+    for start, end in spans:
+        total -= (start - end) // grain
+    return total

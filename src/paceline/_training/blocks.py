@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-_BLOCK_VALUES = 2**17
+_BLOCK_VALUES = 2**19
 
 
 @dataclass

@@ -17,6 +17,7 @@ class Clock:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._on_gpu = device.type == "cuda"
         self._in_flight: deque[torch.cuda.Event] = deque()
         self._step_s: float | None = None  # From earlier windows.
         self._ever_stepped = False
@@ -37,7 +38,7 @@ class Clock:
         self._steps += 1
         self._ever_stepped = True
         skip = self._skip_first and self._steps == 1
-        if self._device.type == "cuda":
+        if self._on_gpu:
             self._in_flight.append(torch.cuda.current_stream(self._device).record_event())
             self._drain(0 if skip else _STEPS_AHEAD)
         now = time.perf_counter()

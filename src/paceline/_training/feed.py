@@ -30,6 +30,7 @@ class Feed:
         self._loader = loader
         self._batch_size = batch_size
         self._device = device
+        self._on_cpu = device.type == "cpu"
         self._queue = _Queue()
         self._pipeline: Iterator[Any] | None = None
         self._seed = 0
@@ -69,7 +70,7 @@ class Feed:
 
     def next(self) -> Any:
         batch = self._prefetched() if self.prefetch else self._fetch()
-        return batch if self._device.type == "cpu" else to_device(batch, self._device)
+        return batch if self._on_cpu else to_device(batch, self._device)
 
     def rest(self) -> None:
         """End a pass. Loader processes end with it, unless they are persistent."""

@@ -39,7 +39,6 @@ class Lane:
         self.views = self.split(self.committed)
         self.state: dict[str, Tensor] = {}  # The outer optimizer's. One worker needs none.
         self._scratch = self.committed.new_empty(0)
-        self._measured = False  # The scratch buffer holds `local - committed`.
         self.take()
 
     def split(self, flat: Tensor) -> list[Tensor]:
@@ -51,32 +50,42 @@ class Lane:
         for slot, view in zip(self.slots, self.views, strict=True):
             view.copy_(slot.values)
         self.state = {}
-        self._measured = False
 
     def restore(self) -> None:
         for slot, view in zip(self.slots, self.views, strict=True):
             slot.values.copy_(view)
-        self._measured = False
 
     def differs(self) -> bool:
         pairs = ((slot.values, view) for slot, view in zip(self.slots, self.views, strict=True))
         return not all(same_bits(local, view.to(local.dtype)) for local, view in pairs)
 
     def non_finite(self) -> Slot | None:
-        if math.isfinite(self._measure(0)):
+        """A length is far quicker to find, and is finite unless a value is not, or is huge."""
+        dtype = self.committed.dtype
+        if math.isfinite(sum(_squares(block.local, dtype) for block in self._blocks())):
             return None
         return next((slot for slot in self.slots if not is_finite(slot.values)), None)
 
-    def contribution(self, extra: int) -> Tensor:
-        """`local - committed`, with room for `extra` more values after it."""
-        if not self._measured or len(self._scratch) < self.size + extra:
-            self._measure(extra)
-        self._measured = False
-        return self._scratch[: self.size + extra]
+    def contribution(self, weight: float, extra: int) -> Tensor:
+        """`weight * (local - committed)`, with room for `extra` more values after it."""
+        if len(self._scratch) < self.size + extra:
+            self.drop_scratch()  # The old one goes before the new one comes.
+            self._scratch = self.committed.new_empty(self.size + extra)
+        buffer = self._scratch[: self.size + extra]
+        if not weight:
+            return buffer.zero_()  # Zero times NaN would be NaN.
+        for block in self._blocks():
+            parts = block.parts_of(self.committed), block.parts_of(buffer)
+            for local, view, change in zip(block.local, *parts, strict=True):
+                if local.dtype == view.dtype:
+                    torch.sub(local, view, out=change)
+                else:
+                    change.copy_(local).sub_(view.to(local.dtype))
+            block.of(buffer).mul_(weight)
+        return buffer
 
     def drop_scratch(self) -> None:
         self._scratch = self.committed.new_empty(0)
-        self._measured = False
 
     def apply(self, step: OuterStep, own: Outer | None) -> tuple[float, float]:
         """Take the outer step on the summed change, and put the result in the module.
@@ -128,25 +137,6 @@ class Lane:
             self.state[key] = value.clone() if value.is_set_to(change) else value
         if not math.isfinite(_square(self.committed)) and not is_finite(self.committed):
             raise UsageError("the outer optimizer made the weights NaN or infinite")
-
-    def _measure(self, extra: int) -> float:
-        """Returns the change's squared length."""
-        if len(self._scratch) < self.size + extra:
-            self._scratch = self.committed.new_empty(
-                0
-            )  # The old one goes before the new one comes.
-            self._scratch = self.committed.new_empty(self.size + extra)
-        squares = 0.0
-        for block in self._blocks():
-            parts = block.parts_of(self.committed), block.parts_of(self._scratch)
-            for local, view, change in zip(block.local, *parts, strict=True):
-                if local.dtype == view.dtype:
-                    torch.sub(local, view, out=change)
-                else:
-                    change.copy_(local).sub_(view.to(local.dtype))
-            squares += _square(block.of(self._scratch))
-        self._measured = True
-        return squares
 
     def _blocks(self) -> Iterator[Block]:
         return blocks([slot.values for slot in self.slots])
@@ -218,9 +208,13 @@ class Passive:
 def _take_distance(local: list[Tensor], views: list[Tensor]) -> float:
     """Squared. The local values are about to be replaced, so they can hold the difference."""
     torch._foreach_sub_(local, views)
-    if len(local) == 1 and local[0].dim() == 1 and local[0].dtype == views[0].dtype:
-        return _square(local[0])
-    return float(torch.stack(torch._foreach_norm(local, 2, dtype=views[0].dtype)).square().sum())
+    return _squares(local, views[0].dtype)
+
+
+def _squares(tensors: list[Tensor], dtype: torch.dtype) -> float:
+    if len(tensors) == 1 and tensors[0].dim() == 1 and tensors[0].dtype == dtype:
+        return _square(tensors[0])
+    return float(torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype)).square().sum())
 
 
 def _square(flat: Tensor) -> float:

@@ -100,7 +100,7 @@ class Loop:
                 if done >= order.steps or (window.samples and (session.stop or session.save)):
                     break
                 self._steps_ahead = min(int((window.behind + done) * order.pace), last_step)
-                replica.schedule.estimate(progress.step + self._steps_ahead)
+                replica.schedule.estimate(progress.step + self._steps_ahead, exact=order.pace == 1)
                 while at < end:
                     asked_at = diary.fetching_since = time.perf_counter()
                     batch = feed.next()

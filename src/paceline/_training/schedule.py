@@ -48,14 +48,14 @@ class Schedule:
         self._marks = [self._mark()]  # The first is the committed one.
         self._origin = self._marks[0]
 
-    def estimate(self, step: int) -> None:
-        """Go forward to where the cohort probably is."""
+    def estimate(self, step: int, *, exact: bool = False) -> None:
+        """Go forward to where the cohort probably is. An `exact` step needs no way back."""
         if not self._all:
             return
         self.check_untouched()
         if self._by_step:
             self._step_to(step)
-            if step >= self._marks[-1].step + _STEPS_BETWEEN_MARKS:
+            if not exact and step >= self._marks[-1].step + _STEPS_BETWEEN_MARKS:
                 # An estimate is seldom far out, so only the latest few marks are of use.
                 self._marks[1:] = [*self._marks[1:][-15:], self._mark()]
 

@@ -1,5 +1,6 @@
 """The first phase of a commit on a worker: exchange tensors, and hold the result unapplied."""
 
+import ctypes
 import functools
 import threading
 from collections.abc import Callable
@@ -153,4 +154,16 @@ class Stager:
         received = transfer.receive(exchange, command.source, replica.weights.device)
         if command.model:
             replica.weights.check_fits(received["weights"], "the run")
-        return functools.partial(replica.load, received, **parts)
+
+        def apply() -> None:
+            replica.load(received, **parts)
+            received.clear()
+            _return_freed_memory()
+
+        return apply
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep a whole model's worth of tensors for reuse, which never comes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -123,22 +123,19 @@ class Weights:
         for dtype, lane in self._lanes.items():
             riding = [at for at in sorted(changed) if self._passives[at].merge_dtype == dtype]
             sizes = [self._passives[at].size for at in riding]
-            buffer = lane.contribution(sum(sizes))
+            buffer = lane.contribution(weight, sum(sizes))
             seats = dict(zip(riding, buffer[lane.size :].split(sizes), strict=True))
             self._riders += [(self._passives[at], seat) for at, seat in seats.items()]
             buffers.append(buffer)
-            if not weight:
-                buffer.zero_()  # Zero times NaN would be NaN.
-                continue
-            for at, seat in seats.items():
-                if self._passives[at].averaged:
-                    self._passives[at].write_change(seat)
+            for at, seat in seats.items() if weight else ():
+                passive = self._passives[at]
+                if passive.averaged:
+                    passive.write_change(seat)
+                    seat.mul_(weight)
+                elif changed[at] == rank:
+                    passive.write_bytes(seat)
                 else:
                     seat.zero_()
-            buffer.mul_(weight)
-            for at, seat in seats.items():
-                if not self._passives[at].averaged and changed[at] == rank:
-                    self._passives[at].write_bytes(seat)
         return buffers
 
     def drop_scratch(self) -> None:
