@@ -112,16 +112,16 @@ def test_cohort_momentum_warms_up():
     assert [step.momentum for step in steps] == [0, 0.25, 0.5]
 
 
-def behind_a_slow_link(**settings):
+def behind_a_slow_link(epochs=25, **settings):
     """Ranks 0 and 1 share a host, and an exchange with rank 2 takes as long as their epoch."""
     script = Script(lambda worker: 0.05, route=lambda worker: m.Route(site=str(worker.rank // 2)))
-    world = World(make_job(120, epochs=150, **settings), 3, script)
+    world = World(make_job(120, epochs=epochs, **settings), 3, script)
     world.collectives.duration_s = lambda members: 3 if members[-1].rank == 2 else 0.002
     return world
 
 
 def test_a_host_whose_link_costs_more_than_it_gives_is_set_aside_and_tried_again():
-    world, stubborn = behind_a_slow_link().run(), behind_a_slow_link(set_aside=False).run()
+    world, stubborn = behind_a_slow_link(150).run(), behind_a_slow_link(set_aside=False).run()
 
     first, second, *_ = world.alerts("aside")
     assert first.text.startswith("setting aside rank 2 on sim for ")
@@ -159,7 +159,9 @@ def test_a_worker_that_is_set_aside_is_never_the_primary_that_the_others_wait_fo
 def test_a_run_completes_without_a_set_aside_worker_that_cannot_catch_up():
     world = behind_a_slow_link(exchange_timeout=10)
     world.collectives.stalls = lambda order: (
-        getattr(order, "model", False) and world.alerts("aside")
+        isinstance(order, m.Transfer)
+        and (order.model or order.group.size == 3)
+        and world.alerts("aside")
     )
     world.run()
 

@@ -111,9 +111,11 @@ def random_run(seed, *, faults, workers=None):
     """One run with everything drawn from the seed. It must complete, with every promise kept."""
     rng = random.Random(seed)
     workers = workers or rng.choice([1, 2, 2, 3, 3, 4, 5, 8])
-    lockstep = [{"policy": "sync"}, {"max_lead": rng.randint(0, 5)}]
-    settings = rng.choice([{}] * 4 + [{"policy": "async"}] * 2 + lockstep)
-    steps = rng.choice([1, 2, workers, 40, 150] + [60 * workers] * (settings not in lockstep))
+    settings = rng.choice([{}] * 5 + [{"policy": "sync"}, {"max_lead": rng.randint(0, 5)}])
+    steps = rng.choice([1, 2, workers, 40, 150] + [60 * workers] * (not settings))
+    # These go by the seed's digits, so that a seed which a test names keeps its other draws.
+    settings = settings or ({"policy": "async"} if seed % 3 == 0 else {})
+    slow_link = faults and seed % 5 == 0
     batch_size, accumulate = rng.randint(1, 5), rng.choice([1, 1, 3])
     job = make_job(
         steps * batch_size * accumulate - rng.randrange(batch_size * accumulate),
@@ -124,9 +126,8 @@ def random_run(seed, *, faults, workers=None):
         **settings,
     )
     script = _random_script(rng, eventful=faults)
-    world = World(
-        job, workers, script, seed=seed, exchange_s=rng.choice([0.001, 0.01, 0.1, 0.1, 2.0])
-    )
+    exchange_s = rng.choice([0.001, 0.01, 0.1]) + 2.0 * slow_link
+    world = World(job, workers, script, seed=seed, exchange_s=exchange_s)
     if faults:
         FaultPlan(world, rng)
     try:

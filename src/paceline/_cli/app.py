@@ -150,7 +150,7 @@ def run(
         return
     terminal = Terminal("quiet" if quiet else "verbose" if verbose else "normal")
     outcome = on_ray.run(launch, ray, workers, terminal) if ray else launcher.run(launch, terminal)
-    status = _conclude(outcome, terminal)
+    status = outcome.explain(terminal)
     if status and outcome.resumable and outcome.folder:
         terminal.warn(f"to resume: {_resume_command(launch, placement, outcome.folder)}")
     raise typer.Exit(status)
@@ -198,7 +198,7 @@ def demo(
     with tempfile.TemporaryDirectory(prefix="paceline-demo-") as scratch:
         kept = str(folder.expanduser().resolve()) if folder else None
         launch = Launch(str(script), (), (devices_.Device("cpu"),) * 2, flags, kept or scratch)
-        status = _conclude(launcher.run(launch, Terminal()), Terminal())
+        status = launcher.run(launch, Terminal()).explain(Terminal())
     raise typer.Exit(status)
 
 
@@ -214,13 +214,6 @@ def main() -> None:
 def _fail(error: Exception, status: int) -> NoReturn:
     Terminal().warn(f"error: {error}")
     sys.exit(status)
-
-
-def _conclude(outcome: launcher.Outcome, terminal: Terminal) -> int:
-    status, reason = outcome.ended.status, outcome.ended.reason
-    if status:
-        terminal.warn(f"error: {reason}" if status in (FAILED_STATUS, USAGE_STATUS) else reason)
-    return status
 
 
 def _address(listen: str | None) -> Address | None:

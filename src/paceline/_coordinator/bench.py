@@ -19,6 +19,7 @@ _SPELL_PER_LOSS = 60  # So trying again costs little, unless the transfer that i
 class _Trial:
     members: Sequence[Member]
     rounds: int = 0
+    lost_rounds: int = 0
     seconds: float = 0.0
     steps: int = 0
     steps_without: float = 0.0  # What the best part of them would have done alone.
@@ -48,16 +49,21 @@ class Bench:
         if members != self._trial.members:
             self._trial = _Trial(members)
         trial, keep = self._trial, _best_part(members)
-        trial.rounds += 1
-        trial.seconds += duration_s
-        trial.steps += sum(steps for steps, _ in done.values())
+        with_all, without = sum(steps for steps, _ in done.values()), 0.0
         for member in keep:
             # Only its idle time is to be won. A loader that is slow to start would still be.
             steps, busy_s = done.get(member, (0, 0.0))
-            trial.steps_without += steps + max(0.0, duration_s - busy_s) * _rate([member])
+            without += steps + max(0.0, duration_s - busy_s) * _rate([member])
+        trial.rounds += 1
+        trial.lost_rounds += without > with_all
+        trial.seconds += duration_s
+        trial.steps += with_all
+        trial.steps_without += without
         if trial.seconds < _EVIDENCE_S or trial.rounds < _EVIDENCE_ROUNDS:
             return
-        if trial.steps_without > _CLEARLY_BETTER * trial.steps:
+        # One long hiccup outweighs many good rounds, and says nothing of those to come.
+        lasting = 2 * trial.lost_rounds > trial.rounds
+        if lasting and trial.steps_without > _CLEARLY_BETTER * trial.steps:
             self._set_aside([member for member in members if member not in keep], trial)
         self._trial = _Trial(members)
 

@@ -24,7 +24,7 @@ from paceline._launch.keeper import Keeper
 from paceline._launch.request import Launch
 from paceline._monitor.terminal import Terminal
 from paceline._protocol import records as r
-from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, UsageError
+from paceline._protocol.errors import UsageError
 from paceline._protocol.ticket import Address
 from paceline._transport import pipe
 
@@ -89,11 +89,7 @@ class _Head:
                 FileBoard([note.parent], note.name).write(os.fsencode(self._folder))
 
     def _conclude(self, outcome: launcher.Outcome) -> None:
-        status, reason = outcome.ended.status, outcome.ended.reason
-        if status:
-            failed = status in (FAILED_STATUS, USAGE_STATUS)
-            self._terminal.warn(f"error: {reason}" if failed else reason)
-        if status and outcome.resumable and outcome.folder:
+        if outcome.explain(self._terminal) and outcome.resumable and outcome.folder:
             self._terminal.warn(
                 f"to resume: PACELINE_DIR={shlex.quote(outcome.folder)} PACELINE_RESUME=1 "
                 f"{self._charter.placement.engine} ..."

@@ -46,6 +46,13 @@ class Outcome:
     folder: str | None
     resumable: bool
 
+    def explain(self, terminal: Terminal) -> int:
+        """Say why the run did not complete, if it did not. Returns the exit status."""
+        status, reason = self.ended.status, self.ended.reason
+        if status:
+            terminal.warn(f"error: {reason}" if status in (FAILED_STATUS, USAGE_STATUS) else reason)
+        return status
+
 
 def _recruit(
     launch: Launch, keeper: Keeper, children: Children, post: Callable[[WorkerExit], None]
