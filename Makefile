@@ -8,6 +8,7 @@ demo: .venv/.installed
 
 # Two at a time: the tests spend most of their time starting and awaiting real processes.
 test: .venv/.installed
+	$(BIN)/python -m compileall -q src tests/scripts
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.installed

@@ -39,7 +39,10 @@ class Cohort:
         self._ours, self._theirs = (Channel(b"k", b"k", m.ToCoordinator) for _ in range(2))
         self._replies, self._windows, self._awaits = deque(), {}, {}
         self._handle(e.Housed("simulated"))
-        standing = m.Standing(progress=Progress(seed=0), arrival=m.Arrival(awaits=START))
+        standing = m.Standing(
+            progress=Progress(seed=0, grain=JOB.recipe.grain, size=JOB.recipe.data.size),
+            arrival=m.Arrival(awaits=START),
+        )
         for rank in range(size):
             self._replies.append((rank, m.Hello(m.Worker(rank, f"h{rank // 8}", 1), JOB, standing)))
         self._answer()
@@ -51,7 +54,9 @@ class Cohort:
             steps = min(window.steps, round((window.deadline_s or 1) / step_s))
             trained, _ = spans.cut(window.lease, steps * BATCH_SIZE)
             sums = {"loss": Sum(1.0, steps * BATCH_SIZE)}
-            work = m.Work(trained=trained, busy_s=steps * step_s, step_s=step_s, sums=sums)
+            work = m.Work(
+                trained=trained, steps=steps, busy_s=steps * step_s, step_s=step_s, sums=sums
+            )
             self._replies.append((rank, m.Arrival(awaits=training(0), work=work)))
         for _ in range(10):
             self._now += max(reply.work.busy_s for _, reply in self._replies) / 10

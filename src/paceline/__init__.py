@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from paceline._launch.api import launch
     from paceline._monitor.trend import Trend
     from paceline._plain.monitor import Monitor
-    from paceline._training.run import Epoch, Run
+    from paceline._training.epoch import Epoch
+    from paceline._training.fit import fit
+    from paceline._training.run import Run
 
 __all__ = [
     "Cluster",
@@ -27,13 +29,15 @@ __all__ = [
     "Ssh",
     "Trend",
     "UsageError",
+    "fit",
     "launch",
 ]
 
 _HOMES = {
     **dict.fromkeys(("Cluster", "Coordinator", "Host", "Ssh"), "_cluster.spec"),
     "launch": "_launch.api",
-    "Epoch": "_training.run",
+    "Epoch": "_training.epoch",
+    "fit": "_training.fit",
     "Monitor": "_plain.monitor",
     "Run": "_training.run",
     "Trend": "_monitor.trend",

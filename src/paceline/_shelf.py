@@ -95,7 +95,9 @@ def _sync(path: Path) -> None:
 def _prune(folder: Path, round_: int, keep: int) -> None:
     """Later rounds are left alone: they are damaged, or another worker has just written them."""
     ours = [(number, path) for number, path in checkpoints_in(folder) if number <= round_]
-    for number, path in ours[keep:]:
+    best = [entry for entry in ours if entry[1].name.endswith("-best")]
+    ours = [entry for entry in ours if entry not in best]
+    for number, path in ours[keep:] + best[1:]:
         # Hidden first, so that a kill cannot leave half a checkpoint under a good name.
         doomed = path.with_name(f".{number}.{secrets.token_hex(4)}.draft")
         try:

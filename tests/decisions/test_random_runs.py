@@ -18,7 +18,7 @@ def test_any_number_of_workers_with_changing_speeds(workers):
 
     everything = (1 << world.job.recipe.data.size) - 1
     assert len(world.finishers) == workers
-    assert set(world.finishers[0].model.samples) == {everything}
+    assert set(world.finishers[0].model.samples.values()) == {everything}
     assert world.alerts() == []
 
 
@@ -62,9 +62,7 @@ def _forget_the_ledger_on_restart(monkeypatch):
     monkeypatch.setattr(
         Ledger,
         "__init__",
-        lambda self, size, grain, trained=(): build(
-            self, size, grain, spans.cut(trained, grain)[1]
-        ),
+        lambda self, size, trained=(): build(self, size, spans.cut(trained, 1)[1]),
     )
 
 

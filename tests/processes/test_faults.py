@@ -231,11 +231,11 @@ def test_joiners_get_everything_and_enter_the_present_epoch(jobs):
 def test_a_joiner_with_another_job_is_refused_and_a_joiner_can_leave(jobs):
     job = jobs.run(1, jobs.script(HELD))
     job.wait_for_work(0)
-    other = jobs.script("train_cells(3000, 2, batch_size=5)", "other.py")
+    other = jobs.script("train_cells(3000, 2, batch_size=1, seed=5)", "other.py")
     refused = jobs.paceline("join", "--devices", "cpu", "run", other)
     joiner = jobs.paceline("join", "--devices", "cpu", "run", "train.py")
 
-    assert "batch_size=5, where rank 0" in refused.finish(status=2).err
+    assert "seed=5, where rank 0" in refused.finish(status=2).err
     rank = job.wait_for_record("alert", kind="joined")["rank"]
     job.wait_for_work(rank)
     joiner.process.send_signal(signal.SIGINT)

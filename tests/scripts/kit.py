@@ -5,9 +5,9 @@ import os
 import signal
 import sys
 import time
-import types
 from pathlib import Path
 
+import quick_start  # It comes before torch.
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -20,6 +20,7 @@ __all__ = [
     "Cells",
     "DataLoader",
     "F",
+    "Numbers",
     "Path",
     "TensorDataset",
     "claim",
@@ -37,12 +38,7 @@ __all__ = [
     "wait_until",
 ]
 
-# The first optimizer imports torch's compiler, which nearly doubles a worker's start-up. No script
-# here compiles, and the demo's and the example's tests run with the real one.
-torch._dynamo = sys.modules["torch._dynamo"] = types.ModuleType("torch._dynamo")
-torch._dynamo.disable = lambda function, *_, **__: function
-torch._dynamo.graph_break = lambda: None
-torch._dynamo.OptimizedModule = type("OptimizedModule", (), {})
+quick_start.finish(torch, paceline)
 
 # For tests in which workers must differ before there is a Run to ask.
 RANK = json.loads(os.environ.get("PACELINE_TICKET", '{"rank": 0}'))["rank"]
@@ -91,16 +87,19 @@ def train_cells(
     processes=16,
     model_epochs=None,
     loader=None,
+    data=None,
+    lap_of=lambda epoch: epoch.index,
     **options,
 ):
     """Train `Cells`. While the file `hold` is missing, it goes too slowly to end by itself."""
     model = Cells(model_epochs or epochs, samples, processes)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    data = DataLoader(range(samples), batch_size, **{"shuffle": True, **(loader or {})})
+    if data is None:
+        data = DataLoader(range(samples), batch_size, **{"shuffle": True, **(loader or {})})
     with paceline.Run(model, optimizer, data, epochs=epochs, **options) as run:
         for epoch in run.epochs():
             for batch in epoch:
-                model(epoch.index, batch).backward()
+                model(lap_of(epoch), batch).backward()
                 each_batch(run, epoch, model)
                 if epoch.should_step:
                     optimizer.step()
@@ -112,6 +111,18 @@ def train_cells(
                     time.sleep(step_s * (1 + run.rank % 3))
             after_epoch(run, epoch, model)
     report(run, model)
+
+
+class Numbers(torch.utils.data.IterableDataset):
+    """`splits` says whether it shares its items out among loader processes, as it ought to."""
+
+    def __init__(self, *bounds, splits=False):
+        self.numbers, self.splits = range(*bounds), splits
+
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        splits = self.splits and info
+        return iter(self.numbers[info.id :: info.num_workers] if splits else self.numbers)
 
 
 def regression(samples, features=6):

@@ -52,10 +52,10 @@ def _reduced(parts):
     assert all(model == base for _, _, model, _, _ in parts), "changes to different models"
     merged, counts = base, []
     for _, command, _, module, _ in parts:
-        new = [after & ~before for before, after in zip(base.samples, module.samples, strict=True)]
-        counts.append(sum(mask.bit_count() for mask in new) if command.weight else 0)
-        for epoch, mask in enumerate(new if command.weight else ()):
-            merged = merged.trained_on(epoch, mask)
+        new = {lap: mask & ~base.samples.get(lap, 0) for lap, mask in module.samples.items()}
+        counts.append(sum(mask.bit_count() for mask in new.values()) if command.weight else 0)
+        for lap, mask in new.items() if command.weight else ():
+            merged = merged.trained_on(lap, mask)
     for (_, command, *_), count in zip(parts, counts, strict=True):
         assert abs(command.weight - count / sum(counts)) < 1e-9, "a weight is not a share"
     return lambda model, state: (merged, state)

@@ -2,9 +2,11 @@
 
 import random
 
+from msgspec.structs import replace
+
 from paceline._protocol import messages as m
 
-from simulator.scenario import Script, make_job
+from simulator.scenario import Script, make_job, with_accumulate
 from simulator.world import World
 
 HEARTBEAT_TIMEOUT_S = 5.0
@@ -127,6 +129,8 @@ def random_run(seed, *, faults, workers=None):
     )
     script = _random_script(rng, eventful=faults)
     exchange_s = rng.choice([0.001, 0.01, 0.1]) + 2.0 * slow_link
+    # Again by the seed's digits. Each of these is met with and without the others.
+    job = _vary_the_data(job, script, random.Random(-seed)) if faults and seed % 7 > 3 else job
     world = World(job, workers, script, seed=seed, exchange_s=exchange_s)
     if faults:
         FaultPlan(world, rng)
@@ -137,6 +141,24 @@ def random_run(seed, *, faults, workers=None):
         error.add_note(f"to replay: random_run({seed}, faults={faults}, workers={workers})")
         raise
     return world
+
+
+def _vary_the_data(job, script, rng):
+    """Shards of unknown length, limits on steps, and steps of unequal size."""
+    data, steps = job.recipe.data, job.recipe.data.size // job.recipe.grain + 1
+    if rng.random() < 0.5:
+        count = rng.choice([1, 1, 3, 10])
+        script.shards = tuple(rng.randint(0, 2 * data.size // count) for _ in range(count))
+        guess = rng.choice([0, sum(script.shards), data.size])
+        data = replace(data, samples=guess, shards=count)
+        job = replace(job, recipe=replace(job.recipe, data=data))
+    if rng.random() < 0.4:
+        job = replace(job, epoch_steps=rng.randint(steps // 4 + 1, steps))
+    if rng.random() < 0.3:
+        job = replace(job, max_steps=rng.randint(1, 2 * steps), epochs=rng.choice([None, 2]))
+    if rng.random() < 0.5:
+        script.job = lambda worker, job: with_accumulate(job, rng.randint(1, 4))
+    return job
 
 
 def _random_script(rng, *, eventful):

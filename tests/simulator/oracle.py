@@ -2,50 +2,66 @@
 
 from dataclasses import dataclass, replace
 
-
-def bits(spans):
-    return sum((1 << end) - (1 << start) for start, end in spans)
+from paceline._protocol import horizon
+from paceline._protocol.spans import STRIDE
 
 
 @dataclass(frozen=True)
 class Model:
-    samples: tuple[int, ...]  # For each epoch, a bit for each sample that has been trained on.
+    samples: dict[int, int]  # For each lap, a bit for each sample that has been trained on.
     edits: tuple = ()
 
-    def trained_on(self, epoch, mask):
-        assert not self.samples[epoch] & mask, f"a sample of epoch {epoch} was trained on twice"
-        samples = (*self.samples[:epoch], self.samples[epoch] | mask, *self.samples[epoch + 1 :])
-        return replace(self, samples=samples)
+    def trained_on(self, lap, mask):
+        before = self.samples.get(lap, 0)
+        assert not before & mask, f"a sample of lap {lap} was trained on twice"
+        return replace(self, samples=self.samples | {lap: before | mask}) if mask else self
+
+    def __hash__(self):
+        return hash((frozenset(self.samples.items()), self.edits))
 
 
 class Oracle:
-    def __init__(self, job):
-        self.size = job.recipe.data.size
+    def __init__(self, job, shards):
+        self.job = job
+        self.lengths = shards or (job.recipe.data.size,)
         self.models = {}  # By commit.
-        self.cut_short = set()  # Epochs that some script chose to leave.
+        self.cut_short = set()  # Laps that some script chose to leave.
         self.stopped = False
+
+    def bits(self, spans):
+        """A bit for each sample in the spans. Positions past the end of a shard have none."""
+        mask = offset = 0
+        for shard, length in enumerate(self.lengths):
+            for span in spans:
+                start, end = (min(max(at - shard * STRIDE, 0), length) for at in span)
+                mask |= ((1 << end) - (1 << start)) << offset
+            offset += length
+        return mask
 
     def committed(self, progress, model):
         assert self.models.setdefault(progress.commit, model) == model, "workers disagree"
-        for epoch, mask in enumerate(model.samples):
-            if epoch == progress.epoch:
-                assert mask == bits(progress.trained), "the ledger does not match the model"
-            if epoch > progress.epoch:
-                assert not mask, "the model holds samples of an epoch that has not begun"
-            elif epoch < progress.epoch or progress.stage in ("closing", "done"):
-                whole = mask == (1 << self.size) - 1
-                # A late worker's request to stop may be heard only in a later epoch.
-                stopped_here = self.stopped and progress.cut and epoch == progress.epoch
-                assert whole or stopped_here or epoch in self.cut_short, (
-                    f"epoch {epoch} lost samples"
-                )
+        mask = model.samples.get(progress.lap, 0)
+        assert mask == self.bits(progress.trained), "the ledger does not match the model"
+        assert mask.bit_count() == progress.used, "the ledger does not match its own count"
+        assert max(model.samples, default=-1) <= progress.lap, "a lap is trained before its time"
+        ended = progress.stage in ("closing", "done") and not progress.lap_goes_on
+        # A late worker's request to stop may be heard only in a later epoch.
+        stopped = (self.stopped and progress.cut) or horizon.at_max_steps(self.job, progress)
+        for lap in range(progress.lap + (ended and not stopped)):
+            whole = model.samples.get(lap, 0) == (1 << sum(self.lengths)) - 1
+            assert whole or lap in self.cut_short, f"lap {lap} lost samples"
 
-    def finished(self, workers, epochs):
+    def finished(self, workers):
         assert workers, "no worker finished"
         assert len({worker.model for worker in workers}) == 1, "the final models differ"
         assert all(worker.module == worker.model for worker in workers)
         assert all(worker.history == workers[0].history for worker in workers)
         assert all(worker.state == workers[0].state for worker in workers), "state differs"
-        if not self.stopped:
-            assert workers[0].progress.epoch == epochs - 1
-            assert len(workers[0].history) == epochs
+        job, progress = self.job, workers[0].progress
+        if self.stopped:
+            return
+        assert len(workers[0].history) == progress.epoch + 1
+        if job.max_steps and progress.step >= job.max_steps:
+            assert progress.step < job.max_steps + 4, "it ran on past max_steps"
+        else:
+            assert progress.lap + 1 == job.epochs or (job.epochs is None and not progress.used)

@@ -3,14 +3,27 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from paceline._protocol.job import Data, Job, Recipe
 from paceline._protocol.messages import Route
+from paceline._protocol.progress import Progress
 from paceline._protocol.settings import parse_settings
 
 
-def make_job(samples, *, batch_size=1, accumulate=1, epochs=1, **settings):
-    recipe = Recipe(data=Data(samples=samples, batch_size=batch_size), accumulate=accumulate)
-    return Job(recipe=recipe, epochs=epochs, settings=parse_settings(settings))
+def make_job(samples, *, batch_size=1, accumulate=1, epochs=1, shards=0, **settings):
+    limits = {name: settings.pop(name, None) for name in ("max_steps", "epoch_steps")}
+    data = Data(samples=samples, batch_size=batch_size, shards=shards)
+    recipe = Recipe(data=data, accumulate=accumulate)
+    return Job(recipe=recipe, epochs=epochs, settings=parse_settings(settings), **limits)
+
+
+def with_accumulate(job, accumulate):
+    return replace(job, recipe=replace(job.recipe, accumulate=accumulate))
+
+
+def first_progress(job):
+    return Progress(seed=0, grain=job.recipe.grain, size=job.recipe.data.size or None)
 
 
 def _never(*_):
@@ -37,5 +50,7 @@ class Script:
     lr: Callable = lambda worker: None
     gpu: Callable = lambda worker: None
     route: Callable = lambda worker: Route()
+    job: Callable = lambda worker, job: job  # As this worker has it.
+    shards: tuple[int, ...] = ()  # The length of each, which workers find only by reading.
     validation_batches: int = 23
     lookahead: int = 0

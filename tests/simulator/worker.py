@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from paceline._protocol import messages as m
 from paceline._protocol import spans, standing
-from paceline._protocol.progress import OVER, START, Progress, closing, opening, training
+from paceline._protocol.progress import OVER, START, closing, opening, training
 from paceline._protocol.sums import Sum
 
-from simulator.oracle import Model, bits
+from simulator.oracle import Model
+from simulator.scenario import first_progress
 
 
 class Dismissed(Exception):
@@ -20,10 +21,11 @@ class Dismissed(Exception):
 
 class SimWorker:
     def __init__(self, world, rank, pid, job, *, joiner):
-        self.world, self.rank, self.job, self.script = world, rank, job, world.script
+        self.world, self.rank, self.script = world, rank, world.script
+        self.job = job = self.script.job(self, job)
         self.identity = m.Worker(rank, "sim", pid, gpu=world.script.gpu(self))
-        self.model = self.module = Model((0,) * job.epochs)
-        self.progress = None if joiner else Progress(seed=0)
+        self.model = self.module = Model({})
+        self.progress = None if joiner else first_progress(job)
         self.history = ()
         self.state = 0
         self.standing = m.Standing(progress=self.progress, arrival=m.Arrival(awaits=START))
@@ -68,7 +70,7 @@ class SimWorker:
         self.standing = standing.after(self.standing, message)
         if isinstance(message, m.Save) and message.at_once:
             self._save(message)
-        elif not isinstance(message, m.Heartbeat | m.Welcome):
+        elif not isinstance(message, m.Heartbeat | m.Welcome | m.Shelved):
             self.inbox.append(message)
 
     def _live(self):
@@ -121,9 +123,10 @@ class SimWorker:
     def _window(self, window, led):
         assert self.progress.place == training(self.epoch), "a window for another epoch"
         grain, began = self.job.recipe.grain, self.now
-        available = min(window.steps, spans.pieces(window.lease, grain))
+        assert window.steps and window.lease, "a window with nothing to do"
+        lease, void = self._read(window.lease)
+        available = min(window.steps, spans.pieces(lease, grain))
         assert led <= available, "a lead beyond the limit"
-        assert available, "a window with nothing to do"
         steps, nan, left, step_s = led, False, False, self._led_s / (led or 1)
         while steps < available:
             yield self.script.step_s(self)
@@ -138,21 +141,20 @@ class SimWorker:
             if left or self._stop or self.inbox or late:
                 break
         if left or self._stop:
-            self.world.oracle.cut_short.add(self.epoch)
+            self.world.oracle.cut_short.add(self.progress.lap)
             self.world.oracle.stopped |= self._stop
             self._left_epoch = self.epoch if left else self._left_epoch
-        trained, busy_s = (
-            self._front(window.lease, steps),
-            self.now - began + self._led_s * bool(led),
-        )
+        trained, busy_s = self._front(lease, steps), self.now - began + self._led_s * bool(led)
         self.windows.append((self.epoch, steps, busy_s))
         if not nan:
-            self.module = self.module.trained_on(self.epoch, bits(trained))
+            self.module = self.module.trained_on(self.progress.lap, self.world.oracle.bits(trained))
         size = float(spans.size(trained))
         work = m.Work(
             trained=trained,
+            steps=steps,
+            void=void if steps == spans.pieces(lease, grain) else (),
             busy_s=busy_s,
-            step_s=step_s,
+            step_s=step_s if steps else None,
             warm=self.steps > 1,
             sums={"one": Sum(size, size)},
             non_finite="weight" if nan else None,
@@ -160,7 +162,7 @@ class SimWorker:
             lr=self.script.lr(self),
         )
         awaits = closing(self.epoch) if left else training(self.epoch)
-        unused = spans.cut(window.lease, spans.size(trained))[1]
+        unused = spans.cut(lease, spans.size(trained))[1]
         self._may_lead = 0 if left or self._stop else min(window.lead, spans.pieces(unused, grain))
         self._led = 0
         release = yield from self._arrive(awaits, work=work)
@@ -169,13 +171,17 @@ class SimWorker:
         return release, self._led if kept else 0
 
     def _front(self, lease, steps):
-        grain = self.job.recipe.grain
-        pieces = [
-            (at, min(at + grain, end))
-            for start, end in lease
-            for at in range(start, end, grain)[:steps]
-        ]
-        return spans.join(pieces[:steps])
+        return spans.cut(lease, steps * self.job.recipe.grain)[0]
+
+    def _read(self, lease):
+        """The lease up to the first end of a shard in it, and what that end makes void."""
+        for at, (start, end) in enumerate(lease if self.script.shards else ()):
+            shard = start // spans.STRIDE
+            last = shard * spans.STRIDE + self.script.shards[shard]
+            if last < end:
+                held = lease[:at] + ((start, last),) * (start < last)
+                return held, ((last, (shard + 1) * spans.STRIDE),)
+        return lease, ()
 
     def _lead(self, command):
         """Train while the exchange runs. The samples reach the module with the next window."""
@@ -196,7 +202,7 @@ class SimWorker:
             yield len(chunk) * self.script.step_s(self)
             scored += len(chunk)
             sums = {"val": Sum(float(sum(batch**2 for batch in chunk)), float(len(chunk)))}
-            self.send(m.Ask(key, batches, reply.start, sums))
+            self.send(m.Ask(key, batches, done=reply.start, sums=sums))
         assert reply.means == {"val": sum(batch**2 for batch in range(batches)) / batches}
         self.evaluated.append(scored)
         return reply.means

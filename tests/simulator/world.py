@@ -32,7 +32,7 @@ class World:
         self.job, self.script, self.exchange_s = job, script or Script(), exchange_s
         self.rng = random.Random(seed)
         self.now = 0.0
-        self.oracle = Oracle(job)
+        self.oracle = Oracle(job, self.script.shards)
         self.collectives = Collectives(self)
         self.records = []  # (time, record)
         self.ended = None
@@ -61,7 +61,7 @@ class World:
             elif owner is None or owner.alive:
                 action(*arguments)
         if self.ended.status == 0:
-            self.oracle.finished(self.finishers, self.job.epochs)
+            self.oracle.finished(self.finishers)
         return self
 
     @property

@@ -228,11 +228,6 @@ def test_stepping_a_scheduler_between_epochs_is_caught():
             scheduler.step()
 
 
-class Stream(tud.IterableDataset):
-    def __iter__(self):
-        return iter(())
-
-
 def plateau(optimizer):
     return lr.ReduceLROnPlateau(optimizer)
 
@@ -243,7 +238,10 @@ def plateau(optimizer):
         (lambda o: {"data": []}, "the training data is empty"),
         (lambda o: {"batch_size": None}, "Run needs batch_size="),
         (lambda o: {"data": tud.DataLoader(DATA)}, "a DataLoader has its own"),
-        (lambda o: {"data": Stream()}, "needs a data set with __len__ and __getitem__"),
+        (lambda o: {"data": iter(DATA)}, "must be a data set with __len__ and __getitem__"),
+        (lambda o: {"epochs": None}, "Run needs epochs= or max_steps="),
+        (lambda o: {"max_steps": 0}, "max_steps is 0"),
+        (lambda o: {"epoch_steps": "5"}, "epoch_steps is '5'"),
         (lambda o: {"epochs": 0}, "epochs is 0"),
         (lambda o: {"accumulate": 1.5}, "accumulate is 1.5"),
         (lambda o: {"seed": -1}, "seed is -1"),
@@ -275,21 +273,6 @@ def test_a_bad_argument_is_named(change, message):
         for epoch in run.epochs():
             for _ in epoch:
                 optimizer.step()
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"batch_size": 200, "drop_last": True}, "drop_last drops all 103 samples"),
-        ({"sampler": tud.WeightedRandomSampler([1] * 103, 103)}, "WeightedRandomSampler, which"),
-        ({"sampler": tud.SubsetRandomSampler([1])}, "use torch.utils.data.Subset"),
-        ({"sampler": tud.DistributedSampler(DATA, 2, 0)}, "use shuffle=True in its place"),
-        ({"batch_sampler": [[0, 1]]}, "give the DataLoader a batch_size"),
-    ],
-)
-def test_no_sampler_is_silently_ignored(options, message):
-    with pytest.raises(UsageError, match=re.escape(message)):
-        orders(tud.DataLoader(DATA, **options))
 
 
 def test_a_window_without_an_optimizer_step_warns_once():
@@ -351,6 +334,7 @@ def test_the_public_names():
         "Ssh",
         "Trend",
         "UsageError",
+        "fit",
         "launch",
     ]
     assert {name for name in dir(paceline.Run) if name[0] != "_"} == {

@@ -25,6 +25,7 @@ from paceline._training.saver import Saver
 
 CPU = torch.device("cpu")
 FORMAT_1 = Path(__file__).parent.parent / "formats/1"
+FORMAT_2 = FORMAT_1.with_name("2")
 FILES = ["model.safetensors", "training.safetensors", "checkpoint.json", "SHA256SUMS"]
 
 
@@ -40,8 +41,9 @@ class Model(nn.Module):
 
 
 def train(folder, *, stop_at=None, samples=30, width=3, epochs=2, notes=None, **options):
-    """`counts` falls by one each time that a sample is trained on. The format 1 folder is this
-    function's, with `stop_at=12`."""
+    """`counts` falls by one each time that a sample is trained on. The stored folders are this
+    function's, with `stop_at=12`, and for format 2 also `epoch_steps=4`. There `counts` has a row
+    for each pass."""
     model = Model(width)
     others = [p for name, p in model.named_parameters() if name != "counts"]
     optimizers = [torch.optim.SGD([model.counts], lr=1), torch.optim.Adam(others)]
@@ -53,7 +55,8 @@ def train(folder, *, stop_at=None, samples=30, width=3, epochs=2, notes=None, **
     ) as run:
         for epoch in run.epochs():
             for batch in epoch:
-                (model.counts[epoch.index, batch].sum() + sum(p.sum() for p in others)).backward()
+                lap = epoch.index // (3 if "epoch_steps" in options else 1)
+                (model.counts[lap, batch].sum() + sum(p.sum() for p in others)).backward()
                 for optimizer in optimizers:
                     optimizer.step()
                     optimizer.zero_grad()
@@ -84,6 +87,25 @@ def test_a_run_folder_of_format_1_opens_whole():
     assert run.history == [{"sample": pytest.approx(14.5), "odd": float("inf")}] * 2
 
 
+def test_a_run_folder_of_format_2_opens_whole():
+    shutil.copytree(FORMAT_2, "run")
+    notes = {}
+    model, adam, run = train("run", resume=True, notes=notes, epoch_steps=4)
+
+    assert (model.counts == -1).all() and notes == {"steps": 20}
+    assert adam.param_groups[0]["lr"] == pytest.approx(1e-5)
+    assert len(run.history) == 6 and run.step == 20
+
+
+@pytest.mark.parametrize("stored", [FORMAT_1, None])
+def test_a_resume_may_have_steps_of_another_size(stored):
+    shutil.copytree(stored, "run") if stored else train("run", stop_at=12)
+    model, adam, run = train("run", resume=True, accumulate=2)
+
+    assert (model.counts == -1).all() and run.step == 20
+    assert adam.param_groups[0]["lr"] == pytest.approx(1e-5)
+
+
 def test_the_model_file_loads_into_the_bare_module():
     model, _, _ = train("run")
     bare = Model()
@@ -107,7 +129,6 @@ def test_a_finished_run_resumes_to_its_end_or_to_more_epochs(capsys):
         ({"samples": 29}, "other data: 29 samples, where the checkpoint"),
         ({"width": 4}, "another model: first.weight: float32[4, 4], where the checkpoint"),
         ({"seed": 4}, "this script has seed=4, where the checkpoint"),
-        ({"accumulate": 2}, "accumulate=2"),
         ({"scheduler": None}, "another scheduler: none"),
         ({"epochs": 1}, "this script has epochs=1"),
         ({"resume": False}, "already holds a run"),
@@ -146,10 +167,10 @@ def test_when_all_are_damaged_nothing_is_overwritten():
 def test_a_later_format_is_refused_and_not_passed_over():
     train("run")
     manifest = newest("run") / "checkpoint.json"
-    manifest.write_text('{"format": 2}')
+    manifest.write_text('{"format": 3}')
     reseal(manifest.parent)
 
-    with pytest.raises(UsageError, match="has format 2"):
+    with pytest.raises(UsageError, match="has format 3"):
         train("run", resume=True)
 
 

@@ -2,15 +2,14 @@ import collections
 import dataclasses
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import paceline
 from paceline._protocol.job import Recipe, recipe_differences
-from paceline._training.data import describe
-from paceline._training.feed import Feed, to_device
+from paceline._training.data import Source
+from paceline._training.uploads import to_device
 
 from support.jobs import wait_for
 
@@ -32,14 +31,18 @@ class Counted(Dataset):
         return index + self.offset
 
 
+def feed_of(*arguments, **options):
+    return Source(DataLoader(*arguments, **options), None, "data").feed(CPU, lambda: None)
+
+
 def take(feed, count):
-    return [sample for _ in range(count) for sample in feed.next().tolist()]
+    return [sample for _ in range(count) for sample in feed.next()[0].tolist()]
 
 
 def test_prefetching_carries_over_and_a_revoked_tail_is_never_served():
     data = Counted()
-    feed = Feed(DataLoader(data, num_workers=1, prefetch_factor=3), 2, CPU)
-    feed.begin(None, seed=0)
+    feed = feed_of(data, 2, num_workers=1, prefetch_factor=3)
+    feed.begin(0, 0, 0)
     feed.plan([(0, 20)])
     assert take(feed, 2) == [0, 1, 2, 3]
     feed.plan([(4, 10), (96, 100)])
@@ -57,12 +60,12 @@ def test_prefetching_carries_over_and_a_revoked_tail_is_never_served():
 @pytest.mark.parametrize("persistent", [False, True])
 def test_loader_processes_start_anew_each_epoch_unless_persistent(persistent):
     data = Counted()
-    feed = Feed(DataLoader(data, num_workers=1, persistent_workers=persistent), 1, CPU)
+    feed = feed_of(data, num_workers=1, persistent_workers=persistent)
     seen = []
     for epoch in range(2):
         data.offset = 1000 * epoch
-        feed.begin(np.array([7, 8]) + epoch, seed=epoch)
-        feed.plan([(0, 2)])
+        feed.begin(epoch, 0, epoch)
+        feed.plan([(7 + epoch, 9 + epoch)])
         seen += take(feed, 1)
         feed.rest()
     feed.close()
@@ -87,7 +90,7 @@ def test_nested_batches_reach_the_device_in_their_own_containers():
 
 def test_data_of_one_length_is_told_apart_by_content_but_not_by_rounding():
     def differences(ours, theirs):
-        recipes = [Recipe(data=describe(DataLoader(data), "data")) for data in (ours, theirs)]
+        recipes = [Recipe(data=Source(data, 1, "data").data) for data in (ours, theirs)]
         return list(recipe_differences(*recipes))
 
     x = torch.linspace(-3, 3, 400).view(100, 4)

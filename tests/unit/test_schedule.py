@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler as lr
 
+from paceline._protocol.progress import Progress
 from paceline._training.optimizers import Optimizers
 from paceline._training.schedule import Schedule
 
@@ -29,7 +30,7 @@ def test_each_commit_sets_the_schedule_right_however_wrong_the_estimate(rounds):
         for ahead in range(0, estimated, 3):
             schedule.estimate(step + ahead)
         step += done
-        schedule.commit(step, 0, [])
+        schedule.commit(Progress(seed=0, step=step), [])
         for _ in range(done):
             for scheduler in plain_schedulers:
                 scheduler.step()
@@ -39,6 +40,8 @@ def test_each_commit_sets_the_schedule_right_however_wrong_the_estimate(rounds):
 
 def test_a_scheduler_is_never_stepped_past_its_end():
     optimizers, schedulers = build(10)
-    Schedule(schedulers, optimizers, by_epoch=False, metric=None).commit(25, 0, [])
+    Schedule(schedulers, optimizers, by_epoch=False, metric=None).commit(
+        Progress(seed=0, step=25), []
+    )
 
     assert schedulers[0].last_epoch == 10

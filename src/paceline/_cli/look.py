@@ -117,7 +117,7 @@ def _lines(found: Status) -> list[str]:
         "  ".join(words.metrics(found.metrics)),
         found.bottleneck,
     ]
-    rows = [("rank", "host", "device", "state", f"{found.unit}s/s", "share", "idle")]
+    rows = [("rank", "host", "device", "state", f"{words.plural(found.unit)}/s", "share", "idle")]
     rows += [
         (
             str(member.rank),

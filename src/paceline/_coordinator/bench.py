@@ -21,8 +21,8 @@ class _Trial:
     rounds: int = 0
     lost_rounds: int = 0
     seconds: float = 0.0
-    steps: int = 0
-    steps_without: float = 0.0  # What the best part of them would have done alone.
+    done: int = 0
+    done_without: float = 0.0  # What the best part of them would have done alone.
 
 
 class Bench:
@@ -42,28 +42,28 @@ class Bench:
     ) -> None:
         """Take in a round that no longer window would have made cheaper.
 
-        `done` has each worker's steps, and the time for which it was busy.
+        `done` has each worker's positions, and the time for which it was busy.
         """
         if not self._settings.set_aside or self._settings.lockstep or len(members) < 2:
             return
         if members != self._trial.members:
             self._trial = _Trial(members)
         trial, keep = self._trial, _best_part(members)
-        with_all, without = sum(steps for steps, _ in done.values()), 0.0
+        with_all, without = sum(count for count, _ in done.values()), 0.0
         for member in keep:
             # Only its idle time is to be won. A loader that is slow to start would still be.
-            steps, busy_s = done.get(member, (0, 0.0))
-            without += steps + max(0.0, duration_s - busy_s) * _rate([member])
+            count, busy_s = done.get(member, (0, 0.0))
+            without += count + max(0.0, duration_s - busy_s) * _rate([member])
         trial.rounds += 1
         trial.lost_rounds += without > with_all
         trial.seconds += duration_s
-        trial.steps += with_all
-        trial.steps_without += without
+        trial.done += with_all
+        trial.done_without += without
         if trial.seconds < _EVIDENCE_S or trial.rounds < _EVIDENCE_ROUNDS:
             return
         # One long hiccup outweighs many good rounds, and says nothing of those to come.
         lasting = 2 * trial.lost_rounds > trial.rounds
-        if lasting and trial.steps_without > _CLEARLY_BETTER * trial.steps:
+        if lasting and trial.done_without > _CLEARLY_BETTER * trial.done:
             self._set_aside([member for member in members if member not in keep], trial)
         self._trial = _Trial(members)
 
@@ -78,18 +78,19 @@ class Bench:
 
     def _set_aside(self, members: Sequence[Member], trial: _Trial) -> None:
         # They hold an older model meanwhile. If all others die, that is no worse than a checkpoint.
-        lost_s = trial.seconds * (1 - trial.steps / trial.steps_without)
+        lost_s = trial.seconds * (1 - trial.done / trial.done_without)
         earned_s = max(self._spell_s, round(_SPELL_PER_LOSS * lost_s))
         spell_s = min(earned_s, self._settings.checkpoint_interval)
         self._until, self._spell_s = self._out.now + spell_s, 2 * spell_s
         for member in members:
             member.aside = member.was_aside = True
         others = f" and {len(members) - 1} more" * (len(members) > 1)
+        to_rate = 1 / members[0].grain / trial.seconds
         self._out.alert(
             "aside",
             f"setting aside {members[0]}{others} for {spell_s:g} s: synchronising costs more than "
-            f"that gives ({trial.steps / trial.seconds:.3g} steps a second, against "
-            f"{trial.steps_without / trial.seconds:.3g} without); for a slow link, try "
+            f"that gives ({trial.done * to_rate:.3g} steps a second, against "
+            f"{trial.done_without * to_rate:.3g} without); for a slow link, try "
             "compression or policy async",
         )
 
@@ -103,4 +104,4 @@ def _best_part(members: Sequence[Member]) -> list[Member]:
 
 
 def _rate(members: Sequence[Member]) -> float:
-    return sum(1 / member.speed.step_s for member in members if member.speed.step_s)
+    return sum(member.rate or 0.0 for member in members)

@@ -126,7 +126,10 @@ class Course:
         held = {m: m.progress for m in self._roster if m.progress}
         if not held:
             return False
-        source = max(held, key=lambda m: (held[m].commit, held[m].round, m.speed.hint))
+        favourite = self._roster.favourite
+        source = max(
+            held, key=lambda m: (held[m].commit, held[m].round, m.rank == favourite, m.speed.hint)
+        )
         progress, roster = held[source], self._roster
         self.journal.rewind_to(source)
         roster.ranks = max(roster.ranks, progress.ranks)

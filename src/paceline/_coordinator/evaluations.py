@@ -15,11 +15,12 @@ _RESULTS_KEPT = 256
 
 @dataclass
 class _Evaluation:
-    batches: int
-    dealt: int = 0  # Batches below this have been given out.
+    size: int
+    dealt: int = 0  # Positions below this have been given out.
+    batch_sizes: dict[Member, int] = field(default_factory=dict)
     returned: deque[Chunk] = field(default_factory=deque)
     out: dict[Member, Chunk] = field(default_factory=dict)
-    sums: dict[int, Sums] = field(default_factory=dict)  # By each chunk's first batch.
+    sums: dict[int, Sums] = field(default_factory=dict)  # By each chunk's start.
     idle_since: dict[Member, float] = field(default_factory=dict)
 
     def unfinished(self) -> list[Chunk]:
@@ -43,7 +44,8 @@ class Evaluations:
         if name not in self._running and ask.key in self._results:
             self._answer(member, self._results[ask.key])
             return
-        evaluation = self._running.setdefault(name, _Evaluation(ask.batches))
+        evaluation = self._running.setdefault(name, _Evaluation(ask.size))
+        evaluation.batch_sizes[member] = ask.batch_size
         chunk = evaluation.out.pop(member, None)
         if chunk and chunk.start == ask.done:
             evaluation.sums.setdefault(chunk.start, ask.sums)
@@ -86,9 +88,10 @@ class Evaluations:
             chunk = evaluation.returned.popleft()
             if chunk.start not in evaluation.sums:
                 return chunk
-        if left := evaluation.batches - evaluation.dealt:
-            start = evaluation.dealt
-            evaluation.dealt += math.ceil(left * self._portion(member))
+        if left := evaluation.size - evaluation.dealt:
+            start, batch_size = evaluation.dealt, evaluation.batch_sizes[member]
+            batches = math.ceil(left * self._portion(member) / batch_size)
+            evaluation.dealt += min(left, batches * batch_size)
             return Chunk(start, evaluation.dealt)
         if self._out.now > since + _PATIENCE_S:
             unfinished = evaluation.unfinished()
@@ -99,7 +102,7 @@ class Evaluations:
         """Half of the member's share by speed, which leaves room to correct for a wrong guess."""
         if len(self._roster) == 1:
             return 1.0
-        rates = {other: 1 / other.speed.step_s for other in self._roster if other.speed.step_s}
+        rates = {other: rate for other in self._roster if (rate := other.rate)}
         if len(rates) < len(self._roster):
             return 0.5 / len(self._roster)
         return 0.5 * rates[member] / sum(rates.values())

@@ -8,7 +8,7 @@ from paceline._coordinator.journal import Journal
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.roster import Member, Roster
 from paceline._coordinator.saves import Saves
-from paceline._protocol import records, spans
+from paceline._protocol import horizon, records
 from paceline._protocol.job import Job
 from paceline._protocol.messages import Interlude
 from paceline._protocol.progress import Progress
@@ -112,13 +112,12 @@ class Gates:
             return
         self._unreported = None
         if closed.epoch < len(history):
-            samples = spans.size(closed.trained)
             record = records.Epoch(
                 epoch=closed.epoch,
                 duration_s=closed.epoch_s,
                 metrics=history[closed.epoch],
-                samples=samples,
-                skipped=self._job.recipe.data.size - samples,
+                samples=closed.used_in_epoch,
+                skipped=horizon.skipped(self._job, closed),
                 resources=self._roster.usage.take(),
             )
             self._out.emit(record)
@@ -144,6 +143,6 @@ class Gates:
             return replace(progress, stage="done", stopped=True, cut=True)
         if progress.stage == "opening":
             return replace(progress, stage="training")
-        if stop or progress.epoch + 1 >= self._job.epochs:
+        if stop or not horizon.has_another_epoch(self._job, progress):
             return replace(progress, stage="done", stopped=stop)
         return progress.next_epoch()

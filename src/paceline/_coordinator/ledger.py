@@ -1,81 +1,118 @@
-"""Which samples of an epoch are free, leased or committed."""
+"""Which positions of a lap are free, leased or committed."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 
 from paceline._protocol import spans
-from paceline._protocol.spans import Span, Spans
+from paceline._protocol.spans import STRIDE, Span, Spans
 
 
 class Ledger:
-    """Only `trained` must survive: whatever is neither trained nor leased is free.
+    """Only `trained` must survive: whatever is neither trained nor leased is free."""
 
-    Every span starts at a multiple of `grain`, so the only short step is the epoch's last.
-    """
-
-    def __init__(self, size: int, grain: int, trained: Spans = ()) -> None:
+    def __init__(self, size: int, trained: Spans = ()) -> None:
         self._size = size
-        self._grain = grain
         self._leases: dict[int, Spans] = {}
         self.trained = trained
 
     @property
-    def steps_left(self) -> int:
-        return spans.pieces(spans.gaps(self.trained, self._size), self._grain)
+    def left(self) -> int:
+        return self._size - spans.size(self.trained)
 
-    def lease(self, steps: Mapping[int, int], *, interleave: bool = False) -> dict[int, Spans]:
-        """Give each rank a lease of so many steps, and free all others.
+    def lease(
+        self, counts: Mapping[int, int], *, turns: Mapping[int, int] | None = None
+    ) -> dict[int, Spans]:
+        """Give each rank a lease of so many positions while they last, and free all others.
 
-        A worker keeps the front of its old lease, which its loader has prefetched. `interleave`
-        deals one step at a time in turn, so that lockstep workers move through the order together.
+        A worker keeps the front of its old lease, which its loader has prefetched. With `turns`,
+        each takes that many at a time, so that lockstep workers move through the order together.
         """
-        leases = {
-            rank: self._take(deque(self._leases.get(rank, ())), count)
-            for rank, count in steps.items()
-        }
+        leases = {rank: spans.cut(self.held(rank), count)[0] for rank, count in counts.items()}
         taken = spans.union([*self.trained, *(span for own in leases.values() for span in own)])
         free = deque(spans.gaps(taken, self._size))
-        held = {rank: spans.pieces(own, self._grain) for rank, own in leases.items()}
-        if interleave:
-            for depth in range(max(steps.values())):
-                for rank in steps:
-                    if held[rank] <= depth < steps[rank]:
-                        leases[rank] += self._take(free, 1)
-        else:
-            for rank in steps:
-                leases[rank] += self._take(free, steps[rank] - held[rank])
+        held = {rank: spans.size(own) for rank, own in leases.items()}
+        turns = turns or counts
+        for depth in range(1, max(-(-counts[r] // (turns[r] or 1)) for r in counts) + 1):
+            for rank, count in counts.items():
+                if (more := min(count, depth * turns[rank]) - held[rank]) > 0:
+                    leases[rank] += self._take(free, more, rank)
+                    held[rank] += more
         self._leases = {rank: spans.join(own) for rank, own in leases.items()}
         return self._leases
 
     def offer_starters(self, lookaheads: Mapping[int, int]) -> None:
-        """At an epoch's beginning: lease each rank what it may have prefetched."""
+        """At a lap's beginning: lease each rank the positions that it may have prefetched."""
         reached = 0
-        for rank, steps in sorted(lookaheads.items()):
-            for start, end in spans.starter(rank, steps, self._grain, self._size):
+        for rank, count in sorted(lookaheads.items()):
+            for start, end in spans.starter(rank, count, self._size):
                 if start >= reached:
                     self._leases[rank], reached = ((start, end),), end
 
-    def held(self, rank: int) -> int:
-        """The steps in this rank's lease."""
-        return spans.pieces(self._leases.get(rank, ()), self._grain)
+    def held(self, rank: int) -> Spans:
+        return self._leases.get(rank, ())
 
     def commit(self, windows: Mapping[int, Spans]) -> None:
-        """Mark each rank's window as trained. Raises `ValueError` if a sample already is."""
+        """Mark each rank's window as trained. Raises `ValueError` if a position already is."""
         self.trained = spans.union([*self.trained, *(s for own in windows.values() for s in own)])
         leases = {}
         for rank, window in windows.items():
-            used, unused = spans.cut(self._leases.get(rank, ()), spans.size(window))
+            used, unused = spans.cut(self.held(rank), spans.size(window))
             if used == window:
                 leases[rank] = unused
         self._leases = leases
 
-    def _take(self, pool: deque[Span], steps: int) -> list[Span]:
+    def strike(self, void: Span) -> int:
+        """Settle positions that hold nothing. Returns how many of them were still open."""
+        new = spans.without([void], self.trained)
+        if new:
+            self.trained = spans.union([*self.trained, *new])
+            self._leases = {rank: spans.without(own, new) for rank, own in self._leases.items()}
+        return spans.size(new)
+
+    def _take(self, free: deque[Span], count: int, rank: int) -> Spans:
         taken = []
-        while steps > 0 and pool:
-            start, end = pool.popleft()
-            middle = min(end, start + steps * self._grain)
+        while count and free:
+            start, end = free.popleft()
+            middle = min(end, start + count)
             if middle < end:
-                pool.appendleft((middle, end))
+                free.appendleft((middle, end))
             taken.append((start, middle))
-            steps += (start - middle) // self._grain
+            count -= middle - start
+        return tuple(taken)
+
+
+class ShardLedger(Ledger):
+    """Getting to a position means reading all of its shard before it. So a worker stays with one
+    shard to its end, and shares it only when no other is free."""
+
+    def __init__(self, size: int, trained: Spans = ()) -> None:
+        super().__init__(size, trained)
+        self._homes: dict[int, int] = {}  # Each rank's shard.
+
+    def lease(
+        self, counts: Mapping[int, int], *, turns: Mapping[int, int] | None = None
+    ) -> dict[int, Spans]:
+        self._homes = {rank: shard for rank, shard in self._homes.items() if rank in counts}
+        return super().lease(counts, turns=turns)
+
+    def _take(self, free: deque[Span], count: int, rank: int) -> Spans:
+        taken: Spans = ()
+        while count and free:
+            shard = self._homes[rank] = self._shard_for(rank, free)
+            elsewhere = (0, shard * STRIDE), ((shard + 1) * STRIDE, self._size)
+            part = spans.cut(spans.without(free, elsewhere), count)[0]
+            rest = spans.without(free, part)
+            free.clear()
+            free.extend(rest)
+            taken, count = taken + part, count - spans.size(part)
         return taken
+
+    def _shard_for(self, rank: int, free: deque[Span]) -> int:
+        stretches = [range(start // STRIDE, (end - 1) // STRIDE + 1) for start, end in free]
+        home = self._homes.get(rank)
+        if home is not None and any(home in stretch for stretch in stretches):
+            return home
+        readers = Counter(self._homes.values())
+        # Among one more shard than there are workers, some shard has no reader.
+        shards = (shard for stretch in stretches for shard in stretch[: len(readers) + 1])
+        return min(shards, key=readers.__getitem__)

@@ -31,24 +31,22 @@ class Lessons:
         clean: bool,
         duration_s: float,
         exchange_s: float,
+        epoch_size: int | None,
     ) -> records.Round:
         """The record lacks the fields that say where the run is."""
         drift = max((w.drift for w in reports.values() if w.drift is not None), default=None)
-        grain = self._job.recipe.grain
-        done = {m: (spans.pieces(work.trained, grain), work.busy_s) for m, work in good.items()}
-        steps = sum(count for count, _ in done.values())
+        done = {m: (spans.size(work.trained), work.busy_s) for m, work in good.items()}
         sync_s = reason = None
         if clean and good:
             sync_s = max(0.0, duration_s - max(work.busy_s for work in reports.values()))
             reason = self._tune(plan, good, sync_s, exchange_s, drift)
         # While the window still grows, the next round will be cheaper, unless the epoch bounds it.
-        bounded = steps * grain * 2 > self._job.recipe.data.size
+        bounded = epoch_size and 2 * sum(count for count, _ in done.values()) > epoch_size
         if reason and (bounded or not reason.startswith("grown")):
             self.bench.weigh(members, done, duration_s)
         return records.Round(
             round=0,
             step=0,
-            steps=steps,
             epoch=0,
             trained=0,
             duration_s=duration_s,
@@ -79,8 +77,9 @@ class Lessons:
             # Steps do not end together. That costs up to one step a round, which a longer window
             # spreads thinner. Any wait beyond it would only grow with the window.
             longest_s = max(work.busy_s for work in good.values())
-            lost_steps = sum((longest_s - good[m].busy_s) / s for m, s in step_s.items())
-            waiting_s = min(anchor_s, lost_steps / sum(1 / s for s in step_s.values()))
+            rates = {m: m.grain / s for m, s in step_s.items()}
+            lost = sum((longest_s - good[m].busy_s) * rate for m, rate in rates.items())
+            waiting_s = min(anchor_s, lost / sum(rates.values()))
         limits_s = (work.longest_window_s for work in good.values())
         reason = self.tuner.observe(
             cost_s=sync_s + waiting_s,

@@ -9,8 +9,8 @@ from paceline._coordinator.losses import Losses
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.roster import Member, Roster
 from paceline._coordinator.speed import Speed
+from paceline._protocol import horizon, records
 from paceline._protocol import messages as m
-from paceline._protocol import records
 from paceline._protocol.errors import (
     FAILED_STATUS,
     USAGE_STATUS,
@@ -23,7 +23,7 @@ from paceline._protocol.ticket import Muster
 
 class Membership:
     def __init__(self, out: Outbox, first: m.Hello, folder: str, muster: Muster) -> None:
-        self.roster = Roster()
+        self.roster = Roster(first.job.settings.primary)
         self.roster.ranks = muster.launched
         self.course = Course(out, first.job, self.roster)
         self.evaluations = Evaluations(out, self.roster)
@@ -52,6 +52,7 @@ class Membership:
             worker,
             link,
             heard_at=self._out.now,
+            grain=hello.job.recipe.grain,
             lookahead=hello.lookahead,
             route=hello.route,
             progress=standing.progress,
@@ -150,10 +151,13 @@ class Membership:
         elif len(self.roster) and not self.course.ending:
             held = (member.progress for member in self.roster if member.progress)
             newest = max(held, key=lambda progress: progress.round, default=None)
+            span = horizon.outlook(formation.job, newest) if newest else horizon.Outlook()
             started = records.Started(
                 workers=tuple(member.worker for member in self.roster),
-                epochs=formation.job.epochs,
-                samples=formation.job.recipe.data.size,
+                epochs=span.epochs,
+                samples=span.epoch_size,
+                unit=formation.job.recipe.data.unit,
+                last_step=span.last_step,
                 epoch=newest.epochs_behind if newest else None,
                 step=newest.step if newest else None,
             )

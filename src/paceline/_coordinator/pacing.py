@@ -30,7 +30,7 @@ class Plan:
 def plan(
     members: Sequence[Member], left: int, window_s: float | None, settings: Settings, *, done: int
 ) -> Plan:
-    """Plan a window, with `left` steps to go in the epoch, and `done` behind in the run."""
+    """Plan a window, with `left` positions to go in the epoch, and `done` steps behind."""
     if settings.policy == "sync":
         return _one_step_each(members, left)
     step_s, measured = _step_times(members)
@@ -45,11 +45,13 @@ def plan(
         return _timed(members, step_s, anchor_steps * anchor_s, left)
 
     if settings.shares:
-        step_s = {rank: 1 / settings.shares[rank] for rank in step_s}
+        step_s = {m.rank: m.grain / settings.shares[m.rank] for m in members}
     most = math.inf if settings.max_lead is None else anchor_steps + settings.max_lead
     anchor_s = max(step_s.values())
     quotas = {rank: min(anchor_steps * anchor_s / s, most) for rank, s in step_s.items()}
-    steps = apportion(min(left, round(sum(quotas.values()))), quotas)
+    total = sum(quotas.values())
+    steps_left = math.ceil(round(left * total / _positions(members, quotas), 6))
+    steps = apportion(min(steps_left, round(total)), quotas)
     return Plan(steps, steps, _with_lookahead(members, steps, left), expected_s=None)
 
 
@@ -67,7 +69,7 @@ def plan_with_leads(
     took `exchange_s`. Those steps open its window, and the rest is planned as ever."""
     step_s, measured = _step_times(members)
     led = {rank: leading.get(rank, 0) for rank in step_s}
-    rest = left - sum(led.values())
+    rest = max(0, left - int(_positions(members, led)))
     if not measured:
         return plan(members, left, window_s, settings, done=done)
     nothing = dict.fromkeys(step_s, 0)
@@ -75,8 +77,8 @@ def plan_with_leads(
     base = plan(members, rest, window_s, settings, done=done) if rest else base
     assert base.expected_s is not None and base.deadline_s is not None
     lease = {rank: led[rank] + base.lease[rank] for rank in led}
-    spare = left - sum(lease.values())
-    if not spare and base.lease == base.expected:
+    spare = left - _positions(members, lease)
+    if spare <= 0 and base.lease == base.expected:
         # This window ends the epoch, so it includes whatever of the leads is still to do.
         undone_s = max(0.0, max(led[rank] * step_s[rank] for rank in led) - exchange_s)
         times_s = base.expected_s + undone_s, base.deadline_s + _STRETCH * undone_s
@@ -85,7 +87,7 @@ def plan_with_leads(
     lead = {
         rank: min(base.expected[rank], round(_SLACK * exchange_s / step_s[rank])) for rank in led
     }
-    if sum(lead.values()) <= spare:
+    if _positions(members, lead) <= spare:
         lease = {rank: lease[rank] + lead[rank] for rank in lease}
     expected = {rank: led[rank] + base.expected[rank] for rank in led}
     return replace(base, expected=expected, limit=lease, lease=lease, lead=lead)
@@ -101,28 +103,35 @@ def apportion(total: int, weights: Mapping[int, float]) -> Steps:
     return steps
 
 
+def _positions(members: Sequence[Member], steps: Mapping[int, float]) -> float:
+    return sum(member.grain * steps[member.rank] for member in members)
+
+
 def _step_times(members: Sequence[Member]) -> tuple[dict[int, float], bool]:
     """Each member's time per step, and whether that is in seconds or only relative.
 
     One that has not been measured is taken to be like the others, as its hint has it.
     """
-    known = [m.speed.step_s * m.speed.hint for m in members if m.speed.step_s]
+    known = [m.speed.step_s * m.speed.hint / m.grain for m in members if m.speed.step_s]
     typical = statistics.median(known) if known else 1.0
-    return {m.rank: m.speed.step_s or typical / m.speed.hint for m in members}, bool(known)
+    step_s = {m.rank: m.speed.step_s or typical * m.grain / m.speed.hint for m in members}
+    return step_s, bool(known)
 
 
 def _one_step_each(members: Sequence[Member], left: int) -> Plan:
-    count = len(members)
-    leased = min(left, count * (1 + max(member.lookahead for member in members)))
-    lease = {m.rank: math.ceil((leased - turn) / count) for turn, m in enumerate(members)}
+    lease = dict.fromkeys((member.rank for member in members), 0)
+    for _ in range(1 + max(member.lookahead for member in members)):
+        for member in members:
+            lease[member.rank] += left > 0
+            left -= member.grain
     steps = {rank: min(1, held) for rank, held in lease.items()}
     return Plan(steps, steps, lease, expected_s=None)
 
 
 def _timed(members: Sequence[Member], step_s: dict[int, float], window_s: float, left: int) -> Plan:
-    left_s = left / sum(1 / s for s in step_s.values())
+    left_s = left / sum(member.grain / step_s[member.rank] for member in members)
     if left_s <= _STRETCH * window_s:
-        steps = _finish_together(step_s, left)
+        steps = _finish_together(members, step_s, left)
         _add_probes(members, steps)
         expected_s = max(steps[rank] * step_s[rank] for rank in steps)
         return Plan(steps, steps, steps, expected_s, _STRETCH * expected_s)
@@ -132,20 +141,24 @@ def _timed(members: Sequence[Member], step_s: dict[int, float], window_s: float,
         window_s = math.ceil(left_s / 2 / anchor_s) * anchor_s
     expected = {rank: max(1, round(window_s / s)) for rank, s in step_s.items()}
     wanted = {m.rank: math.ceil(_SLACK * expected[m.rank]) + m.lookahead for m in members}
-    lease = wanted if sum(wanted.values()) <= left else _finish_together(step_s, left)
+    fits = _positions(members, wanted) <= left
+    lease = wanted if fits else _finish_together(members, step_s, left)
     expected = {rank: min(expected[rank], lease[rank]) for rank in lease}
     return Plan(expected, lease, lease, window_s, window_s)
 
 
-def _finish_together(step_s: Mapping[int, float], left: int) -> Steps:
-    """Deal `left` steps so that the last one ends as early as it can."""
-    rate = sum(1 / s for s in step_s.values())
+def _finish_together(members: Sequence[Member], step_s: Mapping[int, float], left: int) -> Steps:
+    """Deal `left` positions so that the last step ends as early as it can."""
+    grains = {member.rank: member.grain for member in members}
+    rate = sum(grains[rank] / s for rank, s in step_s.items())
     steps = {rank: int(left / rate / s) for rank, s in step_s.items()}
     next_ends = [((steps[rank] + 1) * s, rank) for rank, s in step_s.items()]
     heapq.heapify(next_ends)
-    for _ in range(left - sum(steps.values())):
+    left -= int(_positions(members, steps))
+    while left > 0:
         end, rank = next_ends[0]
         steps[rank] += 1
+        left -= grains[rank]
         heapq.heapreplace(next_ends, (end + step_s[rank], rank))
     return steps
 
@@ -160,4 +173,4 @@ def _add_probes(members: Sequence[Member], steps: Steps) -> None:
 
 def _with_lookahead(members: Sequence[Member], steps: Steps, left: int) -> Steps:
     lease = {member.rank: steps[member.rank] + member.lookahead for member in members}
-    return lease if sum(lease.values()) <= left else steps
+    return lease if _positions(members, lease) <= left else steps

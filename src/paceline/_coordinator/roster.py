@@ -18,6 +18,7 @@ class Member:
     worker: Worker
     link: int
     heard_at: float
+    grain: int = 1  # Positions in one of its steps.
     lookahead: int = 0
     route: Route = field(default_factory=Route)
     progress: Progress | None = None  # The last commit that it was given.
@@ -43,6 +44,12 @@ class Member:
         return self.worker.rank
 
     @property
+    def rate(self) -> float | None:
+        """Positions a second."""
+        step_s = self.speed.step_s
+        return self.grain / step_s if step_s else None
+
+    @property
     def doing(self) -> str:
         if self.in_window:
             return "training"
@@ -54,7 +61,8 @@ class Member:
 
 
 class Roster:
-    def __init__(self) -> None:
+    def __init__(self, favourite: int | None = None) -> None:
+        self.favourite = favourite  # The rank that the user wants as primary.
         self._by_rank: dict[int, Member] = {}
         self._by_link: dict[int, Member] = {}
         self._in_order: list[Member] | None = None
@@ -124,10 +132,10 @@ class Roster:
     def elect(self, candidates: Iterable[Member]) -> None:
         """Make the fastest candidate primary, unless the present one is nearly as fast."""
 
-        def merit(member: Member) -> tuple[bool, bool, float]:
+        def merit(member: Member) -> tuple[bool, bool, bool, float]:
             speed = member.speed
-            rate = 1 / speed.step_s if speed.warm and speed.step_s else speed.hint
+            rate = (speed.warm and member.rate) or speed.hint
             edge = _CLEARLY_FASTER if member is self.primary else 1.0
-            return member.leaving is None, speed.warm, edge * rate
+            return member.leaving is None, member.rank == self.favourite, speed.warm, edge * rate
 
         self.primary_rank = max(candidates, key=merit).rank

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from paceline._coordinator import pacing
 from paceline._coordinator.exchanges import Exchanges
 from paceline._coordinator.journal import Action, Journal
-from paceline._coordinator.ledger import Ledger
+from paceline._coordinator.ledger import Ledger, ShardLedger
 from paceline._coordinator.lessons import Lessons
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.outer import outer_step
+from paceline._coordinator.readings import Readings
 from paceline._coordinator.roster import Member, Roster
 from paceline._coordinator.saves import Saves
-from paceline._protocol import records, spans
+from paceline._protocol import horizon, records, spans
 from paceline._protocol.job import Job
 from paceline._protocol.messages import Close, Group, Reduce, Window, Work
 from paceline._protocol.progress import Progress, training
@@ -57,6 +58,7 @@ class Rounds:
         self._saves = saves
         self._lessons = Lessons(out, job, roster)
         self.bench = self._lessons.bench
+        self._readings = Readings(out)
         self._leads: pacing.Steps = {}  # Those that the last exchange allowed.
         self._ledger = self._new_ledger()
         self._round: _Round | None = None
@@ -73,25 +75,27 @@ class Rounds:
     def deal(self) -> bool:
         """Open a round, if anyone waits for one. This happens at most once for each commit."""
         progress, settings = self._journal.progress, self._job.settings
-        if self._ledger.trained != progress.trained:
+        if self._ledger.trained != progress.trained or not progress.trained:
             self._ledger, self._leads = self._new_ledger(), {}
         ready = self._roster.working()
-        if ready and (not self._ledger.steps_left or any(self._early_exit())):
+        if ready and (not self._left(progress) or any(self._early_exit())):
             self._round = _Round(self._out.now, set())  # An empty one, to end the epoch.
             return True
         members = [m for m in ready if m.arrival and m.arrival.awaits == training(progress.epoch)]
         if not members:
             return False
         self._lessons.tuner.window_s = progress.window_s
+        grains = {member.rank: member.grain for member in members}
         if not progress.trained and settings.policy != "sync":
-            self._ledger = self._new_ledger()
-            self._ledger.offer_starters({member.rank: member.lookahead for member in members})
+            self._ledger.offer_starters({m.rank: m.lookahead * m.grain for m in members})
         plan = self._plan(members)
-        leases = self._ledger.lease(plan.lease, interleave=settings.policy == "sync")
-        cohort, cohort_steps = self._roster.cohort, sum(plan.expected.values())
+        wanted = {rank: steps * grains[rank] for rank, steps in plan.lease.items()}
+        leases = self._ledger.lease(wanted, turns=grains if settings.policy == "sync" else None)
+        cohort = self._roster.cohort
+        cohort_steps = sum(plan.expected[rank] * grains[rank] for rank in grains) / progress.grain
         self._round = _Round(self._out.now, set(), plan)
         for member in members:
-            if not plan.limit[member.rank]:
+            if not plan.limit[member.rank] or not leases[member.rank]:
                 member.speed.unused()
                 continue
             window = Window(
@@ -151,10 +155,9 @@ class Rounds:
     def reported(self, member: Member, work: Work) -> None:
         round_ = self._round
         on_time = round_ is not None and member in round_.pending
-        steps = spans.pieces(work.trained, self._job.recipe.grain)
         # One late window is a hiccup. Two in a row are the worker's speed.
         if work.step_s is not None and (on_time or member.speed.late_streak > 1):
-            member.speed.measured(steps, work.step_s, warm=work.warm)
+            member.speed.measured(work.steps, work.step_s, warm=work.warm)
         if round_ is None or not on_time:
             return
         member.speed.late_streak = 0
@@ -189,18 +192,28 @@ class Rounds:
 
     def _plan(self, members: Sequence[Member]) -> pacing.Plan:
         progress, settings, ledger = self._journal.progress, self._job.settings, self._ledger
-        given = members, ledger.steps_left, progress.window_s, settings
+        left = self._left(progress)
+        # A guess at where a stream ends lets the workers finish together there too.
+        left = min(left, horizon.expected_left(progress) or left)
+        given = members, left, progress.window_s, settings
         if settings.policy != "async":
             return pacing.plan(*given, done=progress.step)
-        leading = {rank: min(lead, ledger.held(rank)) for rank, lead in self._leads.items()}
+        held = {m.rank: spans.pieces(ledger.held(m.rank), m.grain) for m in members}
+        leading = {rank: min(self._leads.get(rank, 0), steps) for rank, steps in held.items()}
         took_s = self._exchanges.took_s
         return pacing.plan_with_leads(
             *given, done=progress.step, leading=leading, exchange_s=took_s
         )
 
     def _new_ledger(self) -> Ledger:
-        recipe = self._job.recipe
-        return Ledger(recipe.data.size, recipe.grain, self._journal.progress.trained)
+        data, progress = self._job.recipe.data, self._journal.progress
+        kind = ShardLedger if data.shards > 1 else Ledger
+        return kind(data.extent(progress.size), progress.trained)
+
+    def _left(self, progress: Progress) -> int:
+        """Positions that this epoch may still train on."""
+        allowed, left = horizon.allowance(self._job, progress), self._ledger.left
+        return left if allowed is None else min(allowed, left)
 
     def _early_exit(self) -> tuple[bool, bool]:
         """Whether any script has left the batch loop, and whether any has asked to stop."""
@@ -262,7 +275,9 @@ class Rounds:
     ) -> None:
         round_, self._round = self._round, None
         assert round_ is not None
+        before = self._journal.progress
         self._ledger.commit({member.rank: work.trained for member, work in good.items()})
+        void = self._readings.take_in(reports, self._ledger, before.lap)
         self._leads = round_.plan.lead if round_.plan and action == "apply" else {}
         record = self._lessons.learn(
             members,
@@ -272,13 +287,15 @@ class Rounds:
             clean=round_.clean,
             duration_s=self._out.now - round_.opened_at,
             exchange_s=self._exchanges.took_s if action == "apply" else 0.0,
+            epoch_size=horizon.epoch_size(self._job, before),
         )
         rejected = {m: work.non_finite for m, work in reports.items() if work.non_finite}
-        self._journal.commit(self._next_progress(good, record.steps), members, action, exchange)
+        self._journal.commit(self._next_progress(good, void), members, action, exchange)
         if reports:
             progress = self._journal.progress
             where = {"round": progress.round, "epoch": progress.epoch, "step": progress.step}
-            self._out.emit(replace(record, trained=spans.size(progress.trained), **where))
+            steps, trained = progress.step - before.step, progress.used_in_epoch
+            self._out.emit(replace(record, steps=steps, trained=trained, **where))
             self._reject(rejected, healthy=any(m.current and m not in rejected for m in members))
         for member in round_.set_aside:
             if not member.current and self._roster.with_rank(member.rank) is member:
@@ -287,21 +304,25 @@ class Rounds:
                 self._out.emit(records.Note(text))
         self._saves.after_commit()
 
-    def _next_progress(self, good: Mapping[Member, Work], steps: int) -> Progress:
-        before = self._journal.progress
+    def _next_progress(self, good: Mapping[Member, Work], void: int) -> Progress:
+        before, job = self._journal.progress, self._job
+        # Each shard can end in a short step, which is a step all the same.
+        positions = sum(
+            work.steps * member.grain if job.recipe.data.shards else spans.size(work.trained)
+            for member, work in good.items()
+        )
         progress = replace(
-            before,
+            before.stepped(positions),
             trained=self._ledger.trained,
-            step=before.step + steps,
+            void=before.void + void,
             sums=add_sums(before.sums, *(work.sums for work in good.values())),
             window_s=self._lessons.tuner.window_s or before.window_s,
         )
         left, stop = self._early_exit()
-        unfinished = self._ledger.steps_left > 0
-        if unfinished and not (left or stop):
+        if self._left(progress) and not (left or stop):
             return progress
         self._journal.history = (*self._journal.history[: progress.epoch], rolled_up(progress.sums))
-        return replace(progress, stage="closing", stopped=stop, cut=stop and unfinished)
+        return horizon.closed(job, progress, stop=stop)
 
     def _reject(self, rejected: Mapping[Member, str], *, healthy: bool) -> None:
         self._rejections.append(bool(rejected))

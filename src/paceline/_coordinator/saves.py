@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.roster import Member, Roster
-from paceline._protocol.messages import Save, Saved, SaveReason
+from paceline._protocol.messages import Save, Saved, SaveReason, Shelved
 from paceline._protocol.records import Checkpoint
 from paceline._protocol.settings import Settings
 
@@ -81,6 +81,8 @@ class Saves:
         else:
             self._suspects.discard(writer)
             self._out.emit(Checkpoint(answer.round, answer.reason, answer.path, writer.rank))
+            if primary := self._roster.primary:
+                self._out.send(primary.link, Shelved(answer.path))
         if self._request and self._request.writer is writer:
             self._silent_since = self._out.now
             if self._request.id == answer.request:

@@ -82,7 +82,7 @@ def text_log(story: Story) -> Iterator[str]:
     for name, value in story.metadata.items():
         yield words.printable(f"# {name}: {value}") + "\n"
     for epoch in story.epochs:
-        yield words.epoch_line(epoch, story.pace.epochs, eta_s=None) + "\n"
+        yield words.epoch_line(epoch, story.pace.epochs, None, story.unit) + "\n"
     for notice in story.notices:
         yield words.printable(f"# {words.clock(story.unix_time(notice.at))} {notice.text}") + "\n"
     yield f"# total: {words.duration(sum(epoch.duration_s for epoch in story.epochs))}\n"

@@ -22,12 +22,18 @@ class Pace(Struct):
     stretches: list[tuple[int, float]] = []  # Recent training: samples and seconds.
     extras_s: list[float] = []  # What each recent epoch took beyond its rounds.
     rounds: dict[int, tuple[int, float]] = {}  # By open epoch: the samples and seconds seen.
+    # Where the epochs do not say how far the run goes: its last step, the latest one, and the
+    # samples in a step.
+    last_step: int | None = None
+    step: int = 0
+    step_size: float = 0.0
 
     def add(self, record: r.Record) -> None:
         match record:
             case r.Started():
                 self.epochs, self.size = record.epochs, record.samples
                 self.epoch, self.trained = record.epoch or 0, 0
+                self.last_step, self.step = record.last_step, record.step or 0
                 self.stretches, self.extras_s, self.rounds = [], [], {}
             case r.Round():
                 self._round(record)
@@ -42,6 +48,8 @@ class Pace(Struct):
 
     @property
     def progress(self) -> float | None:
+        if self.last_step:
+            return min(1.0, self.step / self.last_step)
         if not self.epochs:
             return None
         return min(1.0, (self.epoch + (self.within_epoch or 0.0)) / self.epochs)
@@ -55,16 +63,21 @@ class Pace(Struct):
     @property
     def eta_s(self) -> float | None:
         rate, progress = self.rate, self.progress
+        extra_s = statistics.fmean(self.extras_s or [0.0])
+        if self.last_step and rate:
+            left = max(0, self.last_step - self.step) * self.step_size
+            return left / rate + (left / self.size * extra_s if self.size else 0.0)
         epoch_s = self.size / rate if self.size and rate else None
         if self.epochs is None or progress is None or (epoch_s is None and not self.extras_s):
             return None
-        extra_s = statistics.fmean(self.extras_s or [0.0])
         training_s = (1 - progress) * self.epochs * (epoch_s or 0.0)
         return max(0.0, training_s + max(0, self.epochs - self.epoch) * extra_s)
 
     def _round(self, record: r.Round) -> None:
         self.epoch, self.trained = record.epoch, record.trained
         samples, seconds = sum(share.samples for share in record.shares), record.duration_s
+        self.step = record.step
+        self.step_size = samples / record.steps if record.steps else self.step_size
         seen, seen_s = self.rounds.get(record.epoch, (0, 0.0))
         self.rounds[record.epoch] = seen + samples, seen_s + seconds
         stretches = self.stretches

@@ -8,6 +8,7 @@ from msgspec import Struct
 from paceline._monitor.bottleneck import bottleneck
 from paceline._monitor.story import Story
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS
+from paceline._protocol.records import Unit
 from paceline._protocol.sums import Metrics
 from paceline._protocol.vitals import Resources, Slice
 
@@ -39,7 +40,7 @@ class Status(Struct, frozen=True, kw_only=True, omit_defaults=True):
     epoch: int  # Those that are over.
     epochs: int | None = None
     step: int
-    unit: Literal["sample", "step"]  # What `samples`, `speed` and `throughput` count.
+    unit: Unit  # What `samples`, `speed` and `throughput` count.
     throughput: float | None = None
     elapsed_s: float
     eta_s: float | None = None

@@ -54,7 +54,7 @@ class Story(Struct):
     settings: Settings | None = None
     started: r.Started | None = None  # This launch's,
     ended: r.Ended | None = None  # and so is this.
-    unit: Literal["sample", "step"] = "sample"
+    unit: r.Unit = "sample"
     step: int = 0
     closed_at: dict[int, int] = {}  # The step of the latest round of each epoch not yet listed.
     epochs: list[r.Epoch] = []

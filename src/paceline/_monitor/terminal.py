@@ -23,7 +23,7 @@ class Terminal:
         self._verbosity = verbosity
         self._summary = summary
         self._folder = ""
-        self._unit = "sample"
+        self._unit: r.Unit = "sample"
         self._pace = Pace()
         self._crew = Crew()
         self._epochs = 0
@@ -46,14 +46,15 @@ class Terminal:
             case r.Round():
                 self._round = record
                 self._open_s += record.duration_s
-                self._detail(_round_line(record))
+                self._detail(_round_line(record, self._unit))
                 self._draw_bar()
             case r.Vitals():
                 self._draw_bar()
             case r.Epoch():
                 self._round, self._epochs = None, self._epochs + 1
                 self._elapsed_s, self._open_s = self._elapsed_s + record.duration_s, 0.0
-                self.say(words.epoch_line(record, self._pace.epochs, self._pace.eta_s))
+                pace = self._pace
+                self.say(words.epoch_line(record, pace.epochs, pace.eta_s, self._unit))
             case r.Checkpoint():
                 self._detail(f"rank {record.rank} saved {record.path}")
             case r.Note(text, detail=True):
@@ -89,13 +90,15 @@ class Terminal:
         self._unit = record.unit
         if self._verbosity != "quiet":
             screen.watch()
-        if record.unit == "sample" and record.epochs and record.samples:
-            self.say(
-                f"paceline: {words.count(len(record.workers), 'worker')}, "
-                f"{words.count(record.epochs, 'epoch')} of "
-                f"{words.count(record.samples, 'sample')}, "
-                f"in {self._folder}"
-            )
+        if record.unit == "step":
+            return
+        parts = [words.count(len(record.workers), "worker")]
+        if record.epochs:
+            size = f" of {words.count(record.samples, record.unit)}" if record.samples else ""
+            parts.append(words.count(record.epochs, "epoch") + size)
+        if record.last_step:
+            parts.append(f"up to {words.count(record.last_step, 'step')}")
+        self.say(f"paceline: {', '.join(parts)}, in {self._folder}")
 
     def _draw_bar(self) -> None:
         round_, pace, now = self._round, self._pace, time.monotonic()
@@ -123,10 +126,10 @@ class Terminal:
             done = (self._epochs, "epoch") if self._epochs else (total, "step")
             self.say(f"trained for {words.count(*done)} in {took}{report}")
             return
-        self.say(f"trained on {words.count(total, 'sample')} in {took}")
+        self.say(f"trained on {words.count(total, self._unit)} in {took}")
         if not total:
             return
-        self.say(f"  rank  {'device':<8}{'samples':>14}{'share':>8}{'idle':>16}")
+        self.say(f"  rank  {'device':<8}{words.plural(self._unit):>14}{'share':>8}{'idle':>16}")
         for rank, tally in sorted(self._crew.tallies.items()):
             idle = f"{words.duration(tally.idle_s)} ({tally.idle_s / (tally.present_s or 1):.0%})"
             self.say(
@@ -135,9 +138,11 @@ class Terminal:
             )
 
 
-def _round_line(record: r.Round) -> str:
+def _round_line(record: r.Round, unit: r.Unit) -> str:
     split = " + ".join(str(share.samples) for share in record.shares)
-    line = f"round {record.round}: {split} samples in {words.duration(record.duration_s)}"
+    line = (
+        f"round {record.round}: {split} {words.plural(unit)} in {words.duration(record.duration_s)}"
+    )
     if record.window_s is not None and record.reason:
         line += f"; window of {words.duration(record.window_s)} {record.reason}"
     return line

@@ -24,7 +24,11 @@ def clock(unix_time: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun if number == 1 else plural(noun)}"
+
+
+def plural(noun: str) -> str:
+    return "batches" if noun == "batch" else f"{noun}s"
 
 
 def printable(text: str) -> str:
@@ -43,14 +47,14 @@ def epoch_name(epoch: int, epochs: int | None) -> str:
     return f"epoch {epoch + 1:>{len(str(epochs))}}/{epochs}" if epochs else f"epoch {epoch + 1}"
 
 
-def epoch_line(record: r.Epoch, epochs: int | None, eta_s: float | None) -> str:
+def epoch_line(record: r.Epoch, epochs: int | None, eta_s: float | None, unit: r.Unit) -> str:
     timing = duration(record.duration_s)
     if eta_s is not None and epochs and record.epoch + 1 < epochs:
         timing += f"  ETA {duration(eta_s)}"
     parts = [epoch_name(record.epoch, epochs), *metrics(record.metrics), f"[{timing}]"]
     parts += _gpu(record.resources)
     if record.skipped:
-        parts.append(f"ended early: {count(record.skipped, 'sample')} skipped")
+        parts.append(f"ended early: {count(record.skipped, unit)} skipped")
     return "  ".join(parts)
 
 

@@ -8,24 +8,38 @@ from typing import Literal
 from msgspec import Struct
 
 from paceline._protocol.settings import OF_DISPLAY, SETTINGS, Settings
+from paceline._protocol.spans import STRIDE
+
+Probe = tuple[float, ...]
 
 
 class Data(Struct, frozen=True, kw_only=True):
-    samples: int
+    """A lap is a row of positions. Each holds a sample, or else a batch that the script's own
+    batch sampler or stream has formed; `batch_size` is then 1."""
+
+    samples: int  # Positions in a lap. With `shards` it is a guess, and 0 for none.
     batch_size: int
     shuffle: bool = False
     drop_last: bool = False
-    # Some values from the data, where they can be read without running the data set's code.
-    probe: tuple[float, ...] = ()
+    probe: Probe = ()  # Values that can be read without running the data set's code.
+    source: str = ""  # The sampler or the stream, in words.
+    order: int | None = None  # The checksum of a trial draw from the sampler.
+    shards: int = 0  # Stretches of `STRIDE` positions, each filled as far as reading shows.
+    stream: bool = False  # A shard can only be read from its beginning.
+    unit: Literal["sample", "batch"] = "sample"
 
     @property
     def size(self) -> int:
-        """Samples in one pass."""
+        """Positions in a lap that are to be trained on."""
         return self.samples - (self.samples % self.batch_size if self.drop_last else 0)
 
     @property
     def batches(self) -> int:
         return math.ceil(self.size / self.batch_size)
+
+    def extent(self, size: int | None) -> int:
+        """Where the positions end, given the size that the run has settled on."""
+        return self.shards * STRIDE or size or 0
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
@@ -41,7 +55,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     @property
     def grain(self) -> int:
-        """Samples in one optimizer step."""
+        """Positions in one optimizer step. It is the one thing in which workers may differ."""
         return self.data.batch_size * self.accumulate
 
 
@@ -49,7 +63,9 @@ class Job(Struct, frozen=True, kw_only=True):
     """What all workers of a run must have in common."""
 
     recipe: Recipe
-    epochs: int
+    epochs: int | None  # Laps. None for as many as `max_steps` takes.
+    max_steps: int | None = None
+    epoch_steps: int | None = None
     settings: Settings = Settings()
     seed: int | None = None  # As the script gave it. `Progress.seed` is the one in use.
     hyperparameters: tuple[str, ...] = ()
@@ -73,13 +89,17 @@ def recipe_differences(ours: Recipe, theirs: Recipe) -> Iterator[Difference]:
     yield from list_differences("another optimizer", ours.optimizers, theirs.optimizers)
     yield from list_differences("another scheduler", ours.schedulers, theirs.schedulers)
     yield from list_differences("other state", ours.state, theirs.state)
-    yield from _field_differences(ours, theirs, "accumulate", "scheduler_interval")
+    yield from _field_differences(ours, theirs, "scheduler_interval")
 
 
 def job_differences(ours: Job, theirs: Job) -> Iterator[Difference]:
     yield from recipe_differences(ours.recipe, theirs.recipe)
     yield from list_differences("another optimizer", ours.hyperparameters, theirs.hyperparameters)
-    yield from _field_differences(ours, theirs, "epochs", "seed", "scheduler_metric")
+    if ours.recipe.data.order != theirs.recipe.data.order:
+        topic = "a sampler that draws another order (seed it alike on all workers)"
+        yield Difference(topic, *(f"checksum {job.recipe.data.order}" for job in (ours, theirs)))
+    names = "epochs", "max_steps", "epoch_steps", "seed", "scheduler_metric"
+    yield from _field_differences(ours, theirs, *names)
     shared = (name for name in SETTINGS if name not in OF_DISPLAY)
     yield from _field_differences(ours.settings, theirs.settings, *shared)
 
@@ -104,11 +124,18 @@ def _field_differences(ours: object, theirs: object, *names: str) -> Iterator[Di
 
 
 def _data_differences(ours: Data, theirs: Data) -> Iterator[Difference]:
-    if ours.samples != theirs.samples:
+    if ours.source != theirs.source:
+        sources = (data.source or "the default sampler" for data in (ours, theirs))
+        yield Difference("other data", *sources)
+    if ours.samples != theirs.samples and not ours.shards:
         yield Difference("other data", f"{ours.samples:,} samples", f"{theirs.samples:,}")
-    # Processors round differently, so data computed from one seed is close but not equal.
-    for our, their in zip(ours.probe, theirs.probe, strict=False):
-        if not math.isclose(our, their, rel_tol=1e-2, abs_tol=1e-3):
-            topic = "other data (if it is generated or split at random, seed that)"
-            yield Difference(topic, f"a value of {our:g}", f"{their:g}")
-    yield from _field_differences(ours, theirs, "batch_size", "shuffle", "drop_last")
+    for our, their in probe_differences(ours.probe, theirs.probe):
+        topic = "other data (if it is generated or split at random, seed that)"
+        yield Difference(topic, f"a value of {our:g}", f"{their:g}")
+    yield from _field_differences(ours, theirs, "shuffle", "drop_last")
+
+
+def probe_differences(ours: Probe, theirs: Probe) -> list[tuple[float, float]]:
+    """Processors round differently, so data computed from one seed is close but not equal."""
+    pairs = zip(ours, theirs, strict=False)
+    return [pair for pair in pairs if not math.isclose(*pair, rel_tol=1e-2, abs_tol=1e-3)]

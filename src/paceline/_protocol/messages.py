@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from paceline._protocol.job import Job
+from paceline._protocol.job import Job, Probe
 from paceline._protocol.model import ModelView
 from paceline._protocol.progress import Place, Progress
 from paceline._protocol.settings import Backend
@@ -17,9 +17,9 @@ from paceline._protocol.spans import Spans
 from paceline._protocol.sums import Metrics, Sums
 from paceline._protocol.vitals import Hardware, Resources, Slice
 
-VERSION = 2
+VERSION = 3
 
-SaveReason = Literal["epoch", "interval", "request", "interrupt", "failure", "final"]
+SaveReason = Literal["epoch", "interval", "request", "interrupt", "failure", "final", "best"]
 
 
 class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -50,6 +50,9 @@ class Work(Struct, frozen=True, kw_only=True):
     """What a worker did in one window."""
 
     trained: Spans
+    steps: int
+    void: Spans = ()  # Positions that it found to hold nothing.
+    heads: dict[int, Probe] = {}  # How each shard that it has opened begins.
     busy_s: float
     data_s: float = 0.0  # The part of `busy_s` spent waiting for batches.
     step_s: float | None = None  # Delivered time per step.
@@ -90,11 +93,12 @@ class Arrival(_Message, frozen=True, kw_only=True):
 
 
 class Ask(_Message, frozen=True):
-    """The worker wants validation batches, and hands in those that it was given last."""
+    """The worker wants positions to validate, and hands in those that it was given last."""
 
     key: str  # The same on all workers for the same call of `evaluate`.
-    batches: int
-    done: int | None = None  # The first batch of the chunk that `sums` is for.
+    size: int
+    batch_size: int = 1
+    done: int | None = None  # The start of the chunk that `sums` is for.
     sums: Sums = {}
 
 
@@ -310,7 +314,7 @@ class Proceed(_Message, frozen=True):
 
 
 class Chunk(_Message, frozen=True):
-    """Evaluate these batches."""
+    """Evaluate these positions."""
 
     start: int
     end: int
@@ -324,6 +328,12 @@ class Save(_Message, frozen=True):
     request: int
     reason: SaveReason
     at_once: bool = False  # The script may never come back, so do not wait for it.
+
+
+class Shelved(_Message, frozen=True):
+    """To the primary: some worker has written a checkpoint."""
+
+    path: str
 
 
 class Finish(_Message, frozen=True):
@@ -365,6 +375,7 @@ ToWorker = (
     | Chunk
     | Evaluated
     | Save
+    | Shelved
     | Finish
     | Dismiss
     | Heartbeat

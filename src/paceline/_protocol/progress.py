@@ -15,6 +15,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from paceline._protocol import spans
 from paceline._protocol.spans import Spans
 from paceline._protocol.sums import Sums
 
@@ -43,16 +44,28 @@ _PLACES = {"opening": opening, "training": training, "closing": closing}
 
 class Progress(Struct, frozen=True, kw_only=True):
     """Every worker keeps the newest one that it took part in, so any of them can write a
-    checkpoint or re-seed a coordinator."""
+    checkpoint or re-seed a coordinator.
+
+    A lap is one pass over the data. It is one epoch, unless `epoch_steps` cuts it into several.
+    """
 
     seed: int
+    # Positions in one of the run's steps. Workers' own steps may be larger or smaller.
+    grain: int = 1
+    size: int | None = None  # Of a lap. Where only reading shows that, it is the best guess.
     commit: int = 0  # Names one model. Never reused within a launch; 0 before the first commit.
     round: int = 0  # Counts commits. It only grows, across resumes too.
     epoch: int = -1
     stage: Stage = "closing"
-    trained: Spans = ()  # The committed part of this epoch, sorted.
-    step: int = 0  # Optimizer steps of all workers in all epochs.
-    sums: Sums = {}  # What was logged for `trained`.
+    trained: Spans = ()  # The committed part of this lap, sorted.
+    void: int = 0  # How many of those positions turned out to hold nothing.
+    step: int = 0  # Of all workers in all epochs.
+    slack: int = 0  # Positions that the last of those steps still has room for.
+    parts: int = 0  # Epochs so far that went on with the lap of the one before.
+    lap_goes_on: bool = False  # The next epoch will be one of those.
+    opening_step: int = 0  # `step` when this epoch opened,
+    opening_used: int = 0  # and `used`.
+    sums: Sums = {}  # What was logged in this epoch.
     epoch_s: float = 0.0
     window_s: float | None = None
     stopped: bool = False  # The script asked to end the run.
@@ -70,5 +83,39 @@ class Progress(Struct, frozen=True, kw_only=True):
         """Epochs that are over, with the script's code that follows them."""
         return max(0, self.epoch + (self.stage == "done" and not self.cut))
 
+    @property
+    def lap(self) -> int:
+        return self.epoch - self.parts
+
+    @property
+    def next_lap(self) -> int:
+        """The lap of the next epoch."""
+        return self.lap + (not self.lap_goes_on)
+
+    @property
+    def used(self) -> int:
+        """Positions of this lap that were trained on."""
+        return spans.size(self.trained) - self.void
+
+    @property
+    def used_in_epoch(self) -> int:
+        return self.used - self.opening_used
+
+    def stepped(self, positions: int) -> "Progress":
+        steps = -((self.slack - positions) // self.grain)
+        slack = self.slack - positions + steps * self.grain
+        return replace(self, step=self.step + steps, slack=slack)
+
     def next_epoch(self) -> "Progress":
-        return replace(self, epoch=self.epoch + 1, stage="opening", trained=(), sums={})
+        if self.lap_goes_on:
+            base = replace(self, parts=self.parts + 1, lap_goes_on=False)
+        else:
+            base = replace(self, trained=(), void=0, slack=0)
+        return replace(
+            base,
+            epoch=self.epoch + 1,
+            stage="opening",
+            opening_step=self.step,
+            opening_used=base.used,
+            sums={},
+        )

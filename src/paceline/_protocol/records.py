@@ -12,6 +12,7 @@ from paceline._protocol.vitals import Hardware, Resources, Slice
 
 METRICS_IN_A_SHARE = 8
 
+Unit = Literal["sample", "batch", "step"]
 Cause = Literal["lost", "silent", "stuck", "left"]
 AlertKind = Literal[
     "lost",
@@ -29,6 +30,7 @@ AlertKind = Literal[
     "dashboard",
     "script",
     "aside",
+    "data",
     "overflow",
 ]
 
@@ -49,8 +51,9 @@ class Started(_Record, frozen=True, kw_only=True):
     workers: tuple[Worker, ...]
     epochs: int | None = None
     samples: int | None = None  # In one epoch.
-    # A `Monitor` does not see samples. Wherever its records count them, they count steps.
-    unit: Literal["sample", "step"] = "sample"
+    # What `samples` counts in every record. A `Monitor` sees only steps.
+    unit: Unit = "sample"
+    last_step: int | None = None  # Given where the epochs do not say how far the run goes.
     epoch: int | None = None  # Where it begins. What the log has from there on is void.
     step: int | None = None
 

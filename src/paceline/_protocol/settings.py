@@ -85,6 +85,10 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     shares: Annotated[
         _Ratios | None, _about("Fixed shares of the work by rank, whatever the speeds", _RATIOS)
     ] = None
+    primary: Annotated[
+        Annotated[int, Meta(ge=0, le=_MOST)] | None,
+        _about("The worker to make primary while it is there, in place of the fastest", "a rank"),
+    ] = None
     min_workers: Annotated[
         int,
         Meta(ge=1, le=_MOST),
@@ -149,6 +153,8 @@ class Settings(Struct, frozen=True, omit_defaults=True):
         for name, ratios in (("speed_hints", self.speed_hints), ("shares", self.shares)):
             if ratios is not None and len(ratios) != workers:
                 raise UsageError(f"{name} needs one number a worker: it has {len(ratios)}; {has}")
+        if self.primary is not None and self.primary >= workers > 1:
+            raise UsageError(f"primary is rank {self.primary}, but {has}, with ranks from 0")
         if self.min_workers > workers:
             raise UsageError(f"min_workers is {self.min_workers}, but {has}")
 

@@ -1,9 +1,12 @@
-"""Sets of positions in an epoch's permutation, held as half-open ranges."""
+"""Sets of positions in a lap's order, held as half-open ranges."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 Span = tuple[int, int]
 Spans = tuple[Span, ...]
+
+# Positions set aside for each shard whose length only reading it will show.
+STRIDE = 2**40
 
 
 def size(spans: Iterable[Span]) -> int:
@@ -56,15 +59,38 @@ def gaps(spans: Spans, total: int) -> Spans:
     return tuple((start, end) for start, end in zip(starts, ends, strict=True) if start < end)
 
 
-def starter(rank: int, steps: int, grain: int, total: int) -> Spans:
-    """How a worker's first lease of an epoch begins, so that it can prefetch that unasked."""
-    start, end = rank * steps * grain, (rank + 1) * steps * grain
+def without(spans: Iterable[Span], holes: Spans) -> Spans:
+    """What the sorted `holes` leave of the spans, in the order given."""
+    left: list[Span] = []
+    for start, end in spans:
+        for hole_start, hole_end in holes:
+            if hole_start < end and start < hole_end:
+                left += [(start, hole_start)] * (start < hole_start)
+                start = hole_end
+        left += [(start, end)] * (start < end)
+    return tuple(left)
+
+
+def starter(rank: int, count: int, total: int) -> Spans:
+    """How a worker's first lease of a lap begins, so that it can prefetch that unasked."""
+    start, end = rank * count, (rank + 1) * count
     return ((start, end),) if start < end <= total else ()
 
 
 def pieces(spans: Iterable[Span], grain: int) -> int:
-    """How many batches or steps of `grain` positions the spans hold. A short one counts."""
-    total = 0
+    """How many batches or steps of `grain` positions the spans hold. A short last one counts."""
+    return -(-size(spans) // grain)
+
+
+def split(spans: Iterable[Span], grain: int) -> Iterator[Spans]:
+    """Those pieces. One that the end of a span would leave short goes on into the next."""
+    piece: Spans = ()
+    room = grain
     for start, end in spans:
-        total -= (start - end) // grain
-    return total
+        while end - start >= room:
+            yield (*piece, (start, start + room))
+            piece, start, room = (), start + room, grain
+        if start < end:
+            piece, room = (*piece, (start, end)), room - (end - start)
+    if piece:
+        yield piece

@@ -13,7 +13,7 @@ def after(standing: m.Standing, message: m.ToCoordinator | m.ToWorker) -> m.Stan
         case m.Arrival():
             return replace(standing, arrival=message, in_window=False)
         case m.Ask():
-            return replace(standing, ask=m.Ask(message.key, message.batches))
+            return replace(standing, ask=m.Ask(message.key, message.size, message.batch_size))
         case m.Done():
             return replace(standing, staged=message.exchange)
         case m.Leave() | m.Crash():

@@ -24,6 +24,10 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return number
 
 
+def optional_count(name: str, value: Any, least: int = 1) -> int | None:
+    return None if value is None else count(name, value, least)
+
+
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(
@@ -52,7 +56,7 @@ def check_schedulers(
     optimizers: Sequence[Optimizer],
     interval: str | None,
     metric: str | None,
-    epochs: int,
+    epochs: int | None,
     steps_per_epoch: int,
 ) -> None:
     if interval not in (None, "step", "epoch"):
@@ -105,5 +109,5 @@ def hyperparameters(optimizers: Sequence[Optimizer]) -> tuple[str, ...]:
         for optimizer in optimizers
         for index, group in enumerate(optimizer.param_groups)
         for key in ("lr", "momentum", "weight_decay")
-        if isinstance(value := group.get(key), int | float)
+        if isinstance(value := group.get(f"initial_{key}", group.get(key)), int | float)
     )

@@ -3,20 +3,19 @@
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader
 
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import Job, Recipe
 from paceline._protocol.progress import Progress
 from paceline._protocol.settings import parse_settings
 from paceline._training import arguments, slots, trees
-from paceline._training.data import as_loader, describe
+from paceline._training.data import Source
 from paceline._training.optimizers import Optimizers
 from paceline._training.own import split_off
 from paceline._training.replica import Replica
@@ -30,7 +29,9 @@ def assemble(
     optimizer: object,
     data: object,
     *,
-    epochs: int,
+    epochs: int | None,
+    max_steps: int | None,
+    epoch_steps: int | None,
     batch_size: int | None,
     scheduler: object,
     scheduler_interval: Literal["step", "epoch"] | None,
@@ -41,20 +42,21 @@ def assemble(
     dir_: str | os.PathLike[str] | None,
     resume: bool | None,
     settings: Mapping[str, object],
-) -> tuple[Seat, Job, Replica, DataLoader[Any]]:
+) -> tuple[Seat, Job, Replica, Source]:
     arguments.check_model(model)
     seat = Seat(model, split_off(settings, {})[0])
     plain, own = split_off(settings, seat.flags)
     parsed = parse_settings(plain)
     folder, resume = seat.folder(dir_, resume, parsed)
-    epochs, accumulate = (
-        arguments.count("epochs", epochs),
-        arguments.count("accumulate", accumulate),
-    )
-    batch_size = None if batch_size is None else arguments.count("batch_size", batch_size)
-    seed = None if seed is None else arguments.count("seed", seed, least=0)
-    loader = as_loader(data, batch_size, "the training data")
-    described = describe(loader, "the training data")
+    if epochs is None and max_steps is None:
+        raise UsageError("Run needs epochs= or max_steps=, to know when to end")
+    epochs = arguments.optional_count("epochs", epochs)
+    max_steps = arguments.optional_count("max_steps", max_steps)
+    epoch_steps = arguments.optional_count("epoch_steps", epoch_steps)
+    accumulate = arguments.count("accumulate", accumulate)
+    seed = arguments.optional_count("seed", seed, least=0)
+    source = Source(data, arguments.optional_count("batch_size", batch_size), "the training data")
+    described = source.data
     holders = arguments.check_state({} if state is None else state)
     optimizers = Optimizers(arguments.one_or_many("optimizer", optimizer, Optimizer), model)
     if not optimizers.all:
@@ -77,9 +79,20 @@ def assemble(
         momentum=parsed.outer != "average",
         outer=own.outer,
     )
-    by_epoch = scheduler_interval == "epoch"
-    schedule = Schedule(schedulers, optimizers, by_epoch=by_epoch, metric=scheduler_metric)
-    progress = Progress(seed=_default_seed(loader) if seed is None else seed)
+    grain = described.batch_size * accumulate
+    schedule = Schedule(
+        schedulers,
+        optimizers,
+        by_epoch=scheduler_interval == "epoch",
+        metric=scheduler_metric,
+        grain=grain,
+        lap_size=None if described.stream else described.size,
+    )
+    progress = Progress(
+        seed=_default_seed(source) if seed is None else seed,
+        grain=grain,
+        size=described.size or None,
+    )
     replica = Replica(model, weights, optimizers, schedule, holders, progress, own)
     # What cannot be saved should be refused now, and not at the first checkpoint.
     for name, part in replica.export().items():
@@ -97,6 +110,8 @@ def assemble(
     job = Job(
         recipe=recipe,
         epochs=epochs,
+        max_steps=max_steps,
+        epoch_steps=epoch_steps,
         settings=parsed,
         seed=seed,
         hyperparameters=arguments.hyperparameters(optimizers.all) + own.names,
@@ -104,10 +119,10 @@ def assemble(
         dir=folder,
         resume=resume,
     )
-    return seat, job, replica, loader
+    return seat, job, replica, source
 
 
-def facts(job: Job, replica: Replica) -> dict[str, str]:
+def facts(job: Job, replica: Replica, source: Source) -> dict[str, str]:
     """The hyperparameters that `Run` can see for itself, for the dashboard."""
     recipe, optimizers = job.recipe, replica.optimizers.all
     found = {"optimizer": ", ".join(recipe.optimizers), "scheduler": ", ".join(recipe.schedulers)}
@@ -117,11 +132,12 @@ def facts(job: Job, replica: Replica) -> dict[str, str]:
         values = (group.get(f"initial_{key}", group.get(key)) for group in groups)
         found[key] = ", ".join(dict.fromkeys(str(value) for value in values if value))[:200]
     found["outer optimizer"] = replica.own.outer_name or ""
-    found["batch_size"] = str(recipe.data.batch_size)
+    found["batch_size"] = str(source.loader.batch_size or "")
     found["accumulate"] = str(recipe.accumulate) if recipe.accumulate > 1 else ""
     return {name: text for name, text in found.items() if text}
 
 
-def _default_seed(loader: DataLoader[Any]) -> int:
+def _default_seed(source: Source) -> int:
+    loader = source.loader
     generator = loader.generator or getattr(loader.sampler, "generator", None)
     return (generator.initial_seed() if generator else torch.initial_seed()) % 2**63

@@ -7,14 +7,17 @@ checkpoints/000000042-epoch/
     SHA256SUMS
 """
 
+import contextlib
 import json
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -29,7 +32,7 @@ from paceline._protocol.sums import Metrics
 from paceline._shelf import MANIFEST, MAX_MANIFEST_BYTES, MODEL, TRAINING, Damaged
 from paceline._training import trees
 
-FORMAT = 1
+FORMAT = 2
 
 _PARTS = ("weights", "optimizers", "schedule", "state", "module_state", "random")
 
@@ -100,8 +103,7 @@ def write(snapshot: Snapshot, folder: Path, keep: int) -> Path:
 
 def read(path: Path, device: torch.device) -> tuple[Manifest, dict[str, Any]]:
     """Raises `Damaged`, or `UsageError` for a format from a later release."""
-    try:
-        _shelf.verify(path)
+    with _checked(path):
         raw = json.loads((path / MANIFEST).read_bytes())
         if raw["format"] > FORMAT:
             raise UsageError(
@@ -115,11 +117,33 @@ def read(path: Path, device: torch.device) -> tuple[Manifest, dict[str, Any]]:
             for number, home in enumerate(manifest.tensors)
         ]
         parts = trees.rebuild_parts(manifest.tree, tensors, device)
-        return manifest, {name: parts[name] for name in _PARTS}
+        parts = {name: parts[name] for name in _PARTS}
+        return _from_format_1(manifest, parts) if manifest.format == 1 else (manifest, parts)
+
+
+def read_model(path: Path) -> dict[str, Tensor]:
+    """The bare module's `state_dict`. Raises `Damaged`."""
+    with _checked(path):
+        return {key: tensor.clone() for key, tensor in load_file(path / MODEL).items()}
+
+
+@contextlib.contextmanager
+def _checked(path: Path) -> Iterator[None]:
+    try:
+        _shelf.verify(path)
+        yield
     except OSError as error:
         raise Damaged(f"{Path(error.filename or path).name}: {error.strerror or error}") from None
     except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise Damaged(f"it cannot be understood ({type(error).__name__}: {error})") from None
+
+
+def _from_format_1(manifest: Manifest, parts: dict[str, Any]) -> tuple[Manifest, dict[str, Any]]:
+    """There, all workers have one batch size, and an epoch is a whole lap of known size."""
+    grain, size = manifest.recipe.grain, manifest.recipe.data.size
+    progress = replace(manifest.progress, grain=grain, size=size)
+    schedule = parts["schedule"] | {"grain": grain, "own_grain": grain, "formulas": []}
+    return replace(manifest, progress=progress), parts | {"schedule": schedule}
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -7,16 +7,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.utils.data import DataLoader
 
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import Data
 from paceline._protocol.messages import Ask, Chunk, Evaluated
 from paceline._protocol.progress import Place
+from paceline._protocol.spans import STRIDE, Span
 from paceline._protocol.sums import Metrics, Rollup
 from paceline._training import randomness
-from paceline._training.data import describe
-from paceline._training.feed import Feed, batch_spans
+from paceline._training.data import Feed, Source
 from paceline._training.meter import Meter
 from paceline._training.replica import Replica
 from paceline._training.session import Session
@@ -39,12 +40,13 @@ class Evaluator:
         self._place: Place | None = None
         self._calls: Counter[str] = Counter()  # At that place.
 
-    def evaluate(self, score: Score, loader: DataLoader[Any], place: Place) -> Metrics:
-        data = describe(loader, "the validation data")
+    def evaluate(self, score: Score, source: Source, place: Place) -> Metrics:
+        data = source.data
         key = self._name_call(score, data, place)
         model, progress = self._replica.model, self._replica.progress
-        feed = self._feed_for(loader, data)
-        feed.begin(None, randomness.derive_seed(progress.seed, self._rank, progress.round, 2))
+        feed = self._feed_for(source)
+        own_seed = randomness.derive_seed(progress.seed, self._rank, progress.round, 2)
+        feed.begin(None, progress.seed, own_seed)
         modes = [(module, module.training) for module in model.modules()]
         self.running = True
         model.eval()
@@ -64,22 +66,29 @@ class Evaluator:
 
     def _work_through(self, score: Score, feed: Feed, data: Data, key: str) -> Metrics:
         meter = Meter(self._rollups)
-        reply = self._session.ask(Ask(key, data.batches))
+        # A stream is dealt by whole shards, which saves reading past other workers' batches.
+        ask = Ask(key, data.shards if data.stream else data.size, data.batch_size)
+        reply = self._session.ask(ask)
         while isinstance(reply, Chunk):
-            lease = [(reply.start * data.batch_size, min(reply.end * data.batch_size, data.size))]
-            feed.plan(lease)
-            for start, end in batch_spans(lease, data.batch_size):
-                values = score(self._replica.model, feed.next())
-                if not isinstance(values, Mapping):
-                    raise UsageError(
-                        f"the function given to evaluate returned a {type(values).__name__}, but "
-                        'must return a mapping, such as {"val_loss": loss}'
-                    )
-                meter.add(values, end - start)
-                self._session.attend()
-            reply = self._session.ask(Ask(key, data.batches, reply.start, meter.take()))
+            shards = ((at * STRIDE, (at + 1) * STRIDE) for at in range(reply.start, reply.end))
+            for span in shards if data.stream else [(reply.start, reply.end)]:
+                self._score(score, feed, span, meter)
+            reply = self._session.ask(replace(ask, done=reply.start, sums=meter.take()))
         assert isinstance(reply, Evaluated)
         return reply.means
+
+    def _score(self, score: Score, feed: Feed, span: Span, meter: Meter) -> None:
+        feed.plan((span,), settled=(span,))  # No batch is asked for twice, so none need be kept.
+        while feed.has_more():
+            batch, _, samples = feed.next()
+            values = score(self._replica.model, batch)
+            if not isinstance(values, Mapping):
+                raise UsageError(
+                    f"the function given to evaluate returned a {type(values).__name__}, but "
+                    'must return a mapping, such as {"val_loss": loss}'
+                )
+            meter.add(values, samples)
+            self._session.attend()
 
     def _name_call(self, score: Score, data: Data, place: Place) -> str:
         """A name that is the same on all workers that make this call, and on no other call.
@@ -92,15 +101,23 @@ class Evaluator:
         site = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
         edits = weights.module_digest() if weights.edited() else None
         # Should processors round the probe differently, all that is lost is the sharing.
-        content = [f"{value:.2g}" for value in data.probe], data.size, data.batch_size
+        content: tuple[object, ...] = (
+            [f"{value:.2g}" for value in data.probe],
+            data.size,
+            data.source,
+            data.order,
+        )
+        if data.drop_last or data.unit == "batch":
+            content += (data.batch_size,)
         call = repr((place, site, getattr(score, "__qualname__", None), content, edits))
         self._calls[call] += 1
         return hashlib.sha256(f"{call}{self._calls[call]}".encode()).hexdigest()[:32]
 
-    def _feed_for(self, loader: DataLoader[Any], data: Data) -> Feed:
+    def _feed_for(self, source: Source) -> Feed:
+        loader = source.loader
         feed = self._feeds.pop(loader, None)
-        feed = feed or Feed(loader, data.batch_size, self._replica.weights.device)
-        if loader.persistent_workers:
+        feed = feed or source.feed(self._replica.weights.device, self._session.attend)
+        if loader.persistent_workers and not source.data.source:
             self._feeds[loader] = feed
         if len(self._feeds) > _PERSISTENT_LOADERS_KEPT:
             self._feeds.pop(next(iter(self._feeds))).close()

@@ -1,64 +1,72 @@
-"""Turns a lease into batches on the device, through the script's own loader settings."""
+"""Turns a lease on a map-style data set into batches, through the script's own loader settings."""
 
-import copy
 import dataclasses
-import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch.utils.data import DataLoader
 
-from paceline._protocol.spans import Span
+from paceline._protocol import spans
+from paceline._protocol.job import Data, Probe
+from paceline._protocol.spans import STRIDE, Spans
+from paceline._training import probes
+from paceline._training.loaders import process_options, shut_down
+from paceline._training.orders import Order, Orders
+from paceline._training.uploads import to_device
 
 
-def batch_spans(spans: Iterable[Span], batch_size: int) -> Iterator[Span]:
-    for start, end in spans:
-        for at in range(start, end, batch_size):
-            yield at, min(at + batch_size, end)
+class IndexedFeed:
+    """Call `begin` for each lap, then `plan`, and `next` while it `has_more`."""
 
-
-class Feed:
-    """Call `begin` for each pass, then `plan` and `next` any number of times."""
-
-    def __init__(self, loader: DataLoader[Any], batch_size: int, device: torch.device) -> None:
-        self.prefetch = loader.num_workers * (loader.prefetch_factor or 0)
+    def __init__(
+        self, loader: DataLoader[Any], data: Data, orders: Orders, device: torch.device
+    ) -> None:
         self._loader = loader
-        self._batch_size = batch_size
+        self._data = data
+        self._orders = orders
         self._device = device
         self._on_cpu = device.type == "cpu"
-        self._queue = _Queue()
+        self._collate = _Collate(loader.collate_fn, batched=loader.batch_sampler is not None)
+        self._queue = _Queue(orders.of_batches)
         self._pipeline: Iterator[Any] | None = None
         self._seed = 0
+        self._left = 0  # Positions of the plan that are still to be served.
+        self._dropped: Spans = ()
+        self._checksum: int | None = None
 
-    def begin(self, order: npt.NDArray[np.int64] | None, seed: int) -> None:
-        """`order` maps positions to samples. `seed` is for loader processes that start anew."""
+    def begin(self, lap: int | None, seed: int, own_seed: int) -> None:
+        """`lap` is None for validation. `own_seed` is for loader processes that start anew."""
+        orders = self._orders
         self.plan(())
         self.rest()
-        self._queue.order = order
-        self._seed = seed
+        self._queue.order = orders.for_validation() if lap is None else orders.for_lap(seed, lap)
+        self._checksum = orders.checksum_of(self._queue.order)
+        self._seed = own_seed
 
     @property
-    def stays_warm(self) -> bool:
-        """Whether its loader processes are there between passes."""
-        return self._pipeline is not None and self._loader.persistent_workers
+    def can_get_ahead(self) -> bool:
+        """Whether its loader processes are there between laps, and the next order is known."""
+        warm = self._pipeline is not None and self._loader.persistent_workers
+        return warm and self._orders.are_own
 
-    def get_ahead(self, spans: Iterable[Span]) -> None:
+    def get_ahead(self, lease: Spans) -> None:
         """After `begin`: have the loader processes start on these positions."""
         assert self._pipeline is not None
-        self.plan(spans)
+        self.plan(lease)
         # The loader asks for a new batch only as it gives up an old one.
         for _ in range(len(self._queue.in_flight)):
             self._queue.in_flight.popleft()
             self._throw_one_away(self._pipeline)
 
-    def plan(self, spans: Iterable[Span]) -> None:
+    def plan(self, lease: Spans, settled: Spans = ()) -> None:
         """Serve these positions next. What was prefetched is kept as far as it agrees."""
-        upcoming = batch_spans(spans, self._batch_size)
+        lease = self._servable(lease)
+        self._left = spans.size(lease)
+        upcoming = spans.split(lease, self._data.batch_size)
         in_flight, agrees = self._queue.in_flight, True
         for at, prefetched in enumerate(list(in_flight)):
             if prefetched and agrees and (due := next(upcoming, None)) != prefetched:
@@ -68,34 +76,56 @@ class Feed:
                 in_flight[at] = None
         self._queue.upcoming = upcoming
 
-    def next(self) -> Any:
-        batch = self._prefetched() if self.prefetch else self._fetch()
-        return batch if self._on_cpu else to_device(batch, self._device)
+    def has_more(self) -> bool:
+        return self._left > 0
+
+    def next(self) -> tuple[Any, int, int]:
+        """A batch on the device, the positions that it takes, and its number of samples."""
+        batch, samples = self._prefetched() if self._loader.num_workers else self._fetch()
+        positions = min(self._left, self._data.batch_size)
+        self._left -= positions
+        return batch if self._on_cpu else to_device(batch, self._device), positions, samples
+
+    def findings(self) -> tuple[Spans, dict[int, Probe]]:
+        """The positions that hold nothing, and what the lap's order looks like."""
+        beyond = ((len(self._queue.order), STRIDE),) if self._data.shards else ()
+        heads = {} if self._checksum is None else {0: probes.of_checksum(self._checksum)}
+        return beyond + (() if self._left else self._dropped), heads
 
     def rest(self) -> None:
-        """End a pass. Loader processes end with it, unless they are persistent."""
+        """End a lap. Loader processes end with it, unless they are persistent."""
         if not self._loader.persistent_workers:
             self.close()
 
     def close(self) -> None:
-        # Dropping the iterator would do, but a traceback may hold on to it.
-        if shut_down := getattr(self._pipeline, "_shutdown_workers", None):
-            shut_down()
+        shut_down(self._pipeline)
         self._pipeline = None
         self._queue.in_flight.clear()
 
-    def _fetch(self) -> Any:
+    def _servable(self, lease: Spans) -> Spans:
+        data, count = self._data, 0
+        for start, end in lease:
+            count += max(0, min(end, len(self._queue.order)) - start)
+            if end > len(self._queue.order):
+                break
+        # Among unequal batch sizes, what is left at the end may be short of this worker's.
+        short = count % data.batch_size if data.drop_last else 0
+        whole, rest = spans.cut(lease, count - short)
+        self._dropped = rest if short else ()
+        return whole
+
+    def _fetch(self) -> tuple[Any, int]:
         dataset, indices = self._loader.dataset, self._queue.indices(next(self._queue.upcoming))
         if get_many := getattr(dataset, "__getitems__", None):
-            return self._loader.collate_fn(get_many(indices))
-        return self._loader.collate_fn([dataset[index] for index in indices])
+            return self._collate(get_many(indices)), len(indices)
+        return self._collate([dataset[index] for index in indices]), len(indices)
 
-    def _prefetched(self) -> Any:
+    def _prefetched(self) -> tuple[Any, int]:
         if self._pipeline is None:
             self._pipeline = iter(self._twin_loader())
-        while self._queue.in_flight.popleft() is None:
+        while (piece := self._queue.in_flight.popleft()) is None:
             self._throw_one_away(self._pipeline)
-        return next(self._pipeline)
+        return next(self._pipeline), len(self._queue.indices(piece))
 
     def _throw_one_away(self, pipeline: Iterator[Any]) -> None:
         """Nobody asked for this batch, so the data set's errors in it are nobody's either."""
@@ -112,14 +142,10 @@ class Feed:
         return DataLoader(
             loader.dataset,
             batch_sampler=self._queue,
-            collate_fn=_SkipFillers(loader.collate_fn),
-            num_workers=loader.num_workers,
-            prefetch_factor=loader.prefetch_factor,
+            collate_fn=self._collate,
             pin_memory=loader.pin_memory and self._device.type == "cuda",
-            timeout=loader.timeout,
             worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-            generator=torch.Generator().manual_seed(self._seed),
+            **process_options(loader, self._seed),
         )
 
 
@@ -129,66 +155,32 @@ class _Queue:
     The loader asks for indices ahead of time. When the lease has run out it gets an empty filler.
     """
 
-    def __init__(self) -> None:
-        self.order: npt.NDArray[np.int64] | None = None
-        self.upcoming: Iterator[Span] = iter(())
-        self.in_flight: deque[Span | None] = deque()  # None: its batch is to be thrown away.
+    def __init__(self, of_batches: bool) -> None:
+        self.order: Order = ()
+        self.upcoming: Iterator[Spans] = iter(())
+        self.in_flight: deque[Spans | None] = deque()  # None: its batch is to be thrown away.
+        self._of_batches = of_batches
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[list[Any]]:
         while True:
-            span = next(self.upcoming, None)
-            self.in_flight.append(span)
-            yield self.indices(span) if span else []
+            piece = next(self.upcoming, None)
+            self.in_flight.append(piece)
+            yield self.indices(piece) if piece else []
 
-    def indices(self, span: Span) -> list[int]:
-        if self.order is None:
-            return list(range(*span))
-        indices: list[int] = self.order[span[0] : span[1]].tolist()
-        return indices
+    def indices(self, piece: Spans) -> list[Any]:
+        items: list[Any] = []
+        for start, end in piece:
+            part = self.order[start:end]
+            items += part.tolist() if isinstance(part, np.ndarray) else part
+        return items[0] if self._of_batches else items
 
 
 @dataclasses.dataclass(frozen=True)
-class _SkipFillers:
+class _Collate:
     collate: Callable[[Any], Any]
+    batched: bool  # With `batch_size=None`, each item is a batch already.
 
     def __call__(self, samples: Any) -> Any:
-        return None if isinstance(samples, list) and not samples else self.collate(samples)
-
-
-def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory, on a side stream, the copy overlaps the steps that are still queued."""
-    if device.type != "cuda" or not tensor.is_cpu or not tensor.is_pinned():
-        return tensor.to(device, non_blocking=True)
-    side, main = _side_stream(device), torch.cuda.current_stream(device)
-    with torch.cuda.stream(side):
-        moved = tensor.to(device, non_blocking=True)
-    main.wait_stream(side)
-    moved.record_stream(main)
-    return moved
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Move every tensor in a nested batch, and keep the containers' types."""
-    if isinstance(batch, torch.Tensor):
-        return _upload(batch, device)
-    if callable(getattr(batch, "to", None)):
-        return batch.to(device)
-    if isinstance(batch, Mapping):
-        moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for key, value in batch.items():
-            moved[key] = to_device(value, device)
-        return moved
-    if isinstance(batch, list | tuple):
-        items = (to_device(item, device) for item in batch)
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        twin = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(twin, field.name, to_device(getattr(batch, field.name), device))
-        return twin
-    return batch
+        if isinstance(samples, list) and not samples:
+            return None  # A filler.
+        return self.collate(samples if self.batched else samples[0])

@@ -4,24 +4,27 @@ import functools
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from paceline._protocol import spans
+from paceline._protocol import horizon, spans
 from paceline._protocol.job import Job
 from paceline._protocol.messages import Window, Work
 from paceline._protocol.progress import Place, closing, training
 from paceline._training import randomness
 from paceline._training.clock import Clock
-from paceline._training.feed import Feed, batch_spans
+from paceline._training.data import Source
+from paceline._training.feed import IndexedFeed
 from paceline._training.meter import Meter
 from paceline._training.replica import Replica
 from paceline._training.session import Leading, Release, Session
 
 _STEPS_A_SCALER_MAY_SKIP = 16  # It halves its scale on each, from 2**16.
+
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -30,30 +33,31 @@ class _OpenWindow:
     optimizer_steps: int  # The count when it opened,
     fetched_s: float  # and the time spent on fetching batches until then.
     behind: int = 0  # Steps of a window that is still being exchanged. This one is then a lead.
-    samples: int = 0  # Handed to the script, and so counted as trained when it comes back.
+    positions: int = 0  # Handed to the script, and so counted as trained when it comes back.
+    steps: int = 0
     busy_s: float = 0.0
     step_s: float | None = None
     warm: bool = True
 
     @property
     def trained(self) -> spans.Spans:
-        return spans.cut(self.order.lease, self.samples)[0]
+        return spans.cut(self.order.lease, self.positions)[0]
 
     @property
     def unused(self) -> spans.Spans:
-        return spans.cut(self.order.lease, self.samples)[1]
+        return spans.cut(self.order.lease, self.positions)[1]
 
 
-def lookahead(feed: Feed, job: Job) -> int:
-    """The steps that the loader prefetches."""
-    return -(-feed.prefetch // job.recipe.accumulate)
+def lookahead(source: Source, job: Job) -> int:
+    """The steps that the loader prefetches from a lease."""
+    return -(-source.prefetch // job.recipe.accumulate)
 
 
 class Loop:
     """Runs each epoch's batches in turn. Between two steps it may hand in a window."""
 
     def __init__(
-        self, job: Job, replica: Replica, session: Session, feed: Feed, rank: int, meter: Meter
+        self, job: Job, replica: Replica, session: Session, source: Source, rank: int, meter: Meter
     ) -> None:
         self.meter = meter
         self.running = False  # The script is inside the batch loop.
@@ -63,53 +67,49 @@ class Loop:
         self._job = job
         self._replica = replica
         self._session = session
-        self._feed = feed
+        self._feed = source.feed(replica.weights.device, self._on_skip)
+        self._lookahead = lookahead(source, job)
         self._rank = rank
         self._clock = Clock(replica.weights.device)
         self._window: _OpenWindow | None = None
         self._steps_ahead = 0
-        self._optimizer_steps = self._stepless_samples = 0
+        self._optimizer_steps = self._stepless_positions = 0
         self._warned = False
-        self._begun: int | None = None  # The epoch that the feed has got ahead on.
+        self._lap: int | None = None  # The one that the feed is on.
         self._hooks = [o.register_step_post_hook(self._count) for o in replica.optimizers.all]
 
     @property
-    def step(self) -> int:
-        return self._replica.progress.step + self._steps_ahead
-
-    @property
-    def samples_ahead(self) -> int:
-        return self._steps_ahead * self._job.recipe.grain
+    def steps_ahead(self) -> int:
+        """The cohort's steps since the last commit: an estimate."""
+        return self._steps_ahead
 
     def batches(self, epoch: int) -> Iterator[Any]:
         replica, session, feed, clock = self._replica, self._session, self._feed, self._clock
-        recipe, data, diary = self._job.recipe, self._job.recipe.data, session.diary
+        job, fetch = self._job, self._fetch
         replica.drop_repeated_edits(before=training(epoch))
         window = self._open(session.meet(training(epoch)))
         self.latest_epoch, first = epoch, True
         while window:
-            if first:
-                self._begin(epoch)
             order, progress = window.order, replica.progress
-            last_step = spans.pieces(spans.gaps(progress.trained, data.size), recipe.grain) - 1
-            feed.plan(window.unused)
+            self._begin(progress.lap)
+            left = horizon.epoch_left(job, progress)
+            last_step = (left - 1) // progress.grain if left else sys.maxsize
+            feed.plan(window.unused, progress.trained)
             clock.start(order, first_of_epoch=first)
             self._window, self.running, first = window, True, False
-            steps = enumerate(batch_spans(window.unused, recipe.grain), self._steps_in(window))
-            for done, (at, end) in steps:
-                if done >= order.steps or (window.samples and (session.stop or session.save)):
+            while window.steps < order.steps:
+                if (window.steps and (session.stop or session.save)) or not fetch(feed.has_more):
                     break
-                self._steps_ahead = min(int((window.behind + done) * order.pace), last_step)
+                done = window.behind + window.steps
+                self._steps_ahead = min(int(done * order.pace), last_step)
                 replica.schedule.estimate(progress.step + self._steps_ahead, exact=order.pace == 1)
-                while at < end:
-                    asked_at = diary.fetching_since = time.perf_counter()
-                    batch = feed.next()
-                    diary.fetching_since = None
-                    diary.fetched_s += time.perf_counter() - asked_at
-                    self.batch_samples = min(data.batch_size, end - at)
-                    at += self.batch_samples
-                    self.should_step = at == end
-                    window.samples += self.batch_samples
+                window.steps += 1
+                self.should_step, in_group = False, job.recipe.accumulate
+                while not self.should_step:
+                    batch, positions, self.batch_samples = fetch(feed.next)
+                    in_group -= 1
+                    self.should_step = not in_group or not fetch(feed.has_more)
+                    window.positions += positions
                     try:
                         yield batch
                     except GeneratorExit:
@@ -126,8 +126,9 @@ class Loop:
             window = (
                 self._rejoin(window) if window.behind else self._hand_in(window, training(epoch))
             )
-        feed.rest()
-        self._get_ahead(epoch + 1)
+        if not replica.progress.lap_goes_on:
+            feed.rest()
+            self._get_ahead()
 
     def leave(self) -> None:
         """End the epoch for everyone, if the script has left its loop before the end."""
@@ -138,7 +139,8 @@ class Loop:
         self._shut(window)
         if window := self._rejoin(window) if window.behind else window:
             self._hand_in(window, closing(self.latest_epoch))
-        self._feed.rest()
+        if not self._replica.progress.lap_goes_on:
+            self._feed.rest()
 
     def close(self) -> None:
         self._window = None
@@ -147,24 +149,37 @@ class Loop:
             hook.remove()
         self._feed.close()
 
-    def _get_ahead(self, epoch: int) -> None:
-        """Persistent loader processes can work on the next epoch during the script's own code."""
-        job, recipe, feed = self._job, self._job.recipe, self._feed
-        if feed.stays_warm and epoch < job.epochs and job.settings.policy != "sync":
-            self._begin(epoch)
-            steps = lookahead(feed, job)
-            feed.get_ahead(spans.starter(self._rank, steps, recipe.grain, recipe.data.size))
-            self._begun = epoch
+    def _fetch(self, action: Callable[[], _T]) -> _T:
+        diary = self._session.diary
+        asked_at = diary.fetching_since = time.perf_counter()
+        result = action()
+        diary.fetching_since = None
+        diary.fetched_s += time.perf_counter() - asked_at
+        return result
 
-    def _begin(self, epoch: int) -> None:
-        begun, self._begun = self._begun, None
-        if begun == epoch:
+    def _on_skip(self) -> None:
+        """Getting to a lease in a long stream can take minutes, and is no sign of being stuck."""
+        if self._window and not self._window.behind:
+            self._session.attend()
+        self._session.inbox.touch()
+
+    def _get_ahead(self) -> None:
+        """Persistent loader processes can work on the next lap during the script's own code."""
+        job, progress, feed = self._job, self._replica.progress, self._feed
+        if not isinstance(feed, IndexedFeed) or not feed.can_get_ahead:
             return
-        data, progress = self._job.recipe.data, self._replica.progress
-        order = randomness.permutation(data.samples, progress.seed, epoch) if data.shuffle else None
-        self._feed.begin(
-            order, randomness.derive_seed(progress.seed, self._rank, progress.round, 1)
-        )
+        goes_on = progress.stage == "closing" and horizon.has_another_epoch(job, progress)
+        if goes_on and job.settings.policy != "sync":
+            self._begin(progress.next_lap)
+            count = self._lookahead * job.recipe.grain
+            feed.get_ahead(spans.starter(self._rank, count, progress.size or 0))
+
+    def _begin(self, lap: int) -> None:
+        if lap != self._lap:
+            progress = self._replica.progress
+            own_seed = randomness.derive_seed(progress.seed, self._rank, progress.round, 1)
+            self._feed.begin(lap, progress.seed, own_seed)
+            self._lap = lap
 
     def _open(self, release: Release, behind: int = 0) -> _OpenWindow | None:
         if not isinstance(release, Window):
@@ -180,9 +195,13 @@ class Loop:
 
     def _hand_in(self, window: _OpenWindow, awaits: Place) -> _OpenWindow | None:
         self._check_for_steps(window)
+        void, heads = self._feed.findings()
         work = functools.partial(
             Work,
             trained=window.trained,
+            steps=window.steps,
+            void=void,
+            heads=heads,
             busy_s=window.busy_s,
             data_s=self._session.diary.fetched_s - window.fetched_s,
             step_s=window.step_s,
@@ -195,7 +214,7 @@ class Loop:
         if not isinstance(release, Leading):
             return self._open(release)
         lead = replace(order, lease=window.unused, steps=order.lead, deadline_s=None)
-        return self._open(lead, behind=self._steps_in(window))
+        return self._open(lead, behind=window.steps)
 
     def _rejoin(self, lead: _OpenWindow) -> _OpenWindow | None:
         """The lead becomes the beginning of the next window, or else is rolled back."""
@@ -206,17 +225,14 @@ class Loop:
         self.meter.take()
         return self._open(release)
 
-    def _steps_in(self, window: _OpenWindow) -> int:
-        return spans.pieces(window.trained, self._job.recipe.grain)
-
     def _check_for_steps(self, window: _OpenWindow) -> None:
         if self._optimizer_steps > window.optimizer_steps:
-            self._stepless_samples = 0
+            self._stepless_positions = 0
             return
-        self._stepless_samples += window.samples
-        recipe = self._job.recipe
-        enough = min(_STEPS_A_SCALER_MAY_SKIP * recipe.grain, recipe.data.size)
-        if self._stepless_samples >= enough and not self._warned:
+        self._stepless_positions += window.positions
+        enough = _STEPS_A_SCALER_MAY_SKIP * self._job.recipe.grain
+        enough = min(enough, self._replica.progress.size or enough)
+        if self._stepless_positions >= enough and not self._warned:
             self._warned = True
             warnings.warn(
                 "a whole window of batches passed without optimizer.step(); they count as "

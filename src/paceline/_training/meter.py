@@ -1,8 +1,9 @@
 """Adds up metrics without waiting for a GPU."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -17,18 +18,20 @@ MAX_NAME_LENGTH = 200
 @dataclass(slots=True)
 class _Entry:
     rollup: Rollup
-    weight: float = 0.0
+    weight: float | Tensor = 0.0
     on_host: float | None = None
     on_device: Tensor | None = None  # It is read only in `take`.
 
     def add(self, value: float) -> None:
         self.on_host = value if self.on_host is None else combine(self.rollup, self.on_host, value)
 
-    def add_on_device(self, value: Tensor, factor: float) -> None:
+    def add_on_device(self, value: Tensor, factor: float | Tensor) -> None:
         value, held = value.detach().reshape(()), self.on_device
+        if isinstance(factor, Tensor):
+            # A mean over nothing is NaN, and must add nothing.
+            value, factor = torch.where(factor > 0, value.to(factor) * factor, 0), 1
         if held is None or self.rollup == "last":
-            widest = torch.float32 if value.device.type == "mps" else torch.float64
-            self.on_device = value.to(widest) * factor
+            self.on_device = _widened(value) * factor
         elif self.rollup in ("mean", "sum"):
             # Not in place: the first may have come from inside `inference_mode`.
             self.on_device = torch.add(held, value.to(held.device), alpha=factor)
@@ -44,17 +47,25 @@ class Meter:
         self._names: dict[str, str] = {}  # As given, and as they can be sent.
         self._entries: dict[str, _Entry] = {}
 
-    def add(self, values: Mapping[str, Any], weight: float) -> None:
+    def add(self, values: Mapping[str, Any], samples: float) -> None:
+        """A value weighs as much as its batch's samples, unless it is a pair with its weight."""
         for name, value in values.items():
             entry = self._entries.get(name) or self._open(name)
+            weight: float | Tensor = samples
+            if type(value) is tuple and len(value) == 2:
+                value, weight = value[0], weight_of(name, value[1])
+                if not isinstance(weight, Tensor) and weight == 0:
+                    continue
             factor = weight if entry.rollup == "mean" else 1
-            if isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1:
+            if _is_on_a_device(value):
                 entry.add_on_device(value, factor)
+            elif isinstance(factor, Tensor):
+                entry.add_on_device(torch.full_like(factor, _as_float(name, value)), factor)
             else:
                 entry.add(_as_float(name, value) * factor)
                 if entry.rollup == "last":
                     entry.on_device = None
-            entry.weight += weight
+            entry.weight = entry.weight + weight
 
     def take(self) -> Sums:
         """Everything since the last call."""
@@ -68,7 +79,7 @@ class Meter:
             for (entry, _), value in zip(pairs, values, strict=True):
                 entry.add(value)
         return {
-            self._names[name]: Sum(entry.on_host, entry.weight, entry.rollup)
+            self._names[name]: Sum(entry.on_host, float(entry.weight), entry.rollup)
             for name, entry in entries.items()
             if entry.on_host is not None
         }
@@ -91,6 +102,27 @@ class Meter:
         self._names[name] = name.encode(errors="backslashreplace").decode()
 
 
+def weight_of(name: str, given: Any) -> float | Tensor:
+    """One on a GPU stays there unread, and so unchecked."""
+    if _is_on_a_device(given):
+        return _widened(given.detach().reshape(()))
+    try:
+        weight = _as_float(name, given)
+    except UsageError:
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise UsageError(f"the weight of {name!r} is {given!r:.80}, but must be a number from 0")
+    return weight
+
+
+def _is_on_a_device(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1
+
+
+def _widened(value: Tensor) -> Tensor:
+    return value.to(torch.float32 if value.device.type == "mps" else torch.float64)
+
+
 def _as_float(name: str, value: Any) -> float:
     try:
         if isinstance(value, str | bytes):
@@ -99,5 +131,6 @@ def _as_float(name: str, value: Any) -> float:
     except (TypeError, ValueError, RuntimeError, OverflowError):
         shape = f" of shape {list(value.shape)}" if hasattr(value, "shape") else ""
         raise UsageError(
-            f"metric {name!r} is a {type(value).__name__}{shape}, but must be one number"
+            f"metric {name!r} is a {type(value).__name__}{shape}, but must be one number, or a "
+            "pair of a number and its weight"
         ) from None

@@ -1,6 +1,7 @@
 """The script's own optimizers: copying their state, and mending it."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,7 +76,7 @@ class Optimizers:
         parameters = {bare_name(name): each for name, each in self._model.named_parameters()}
         for optimizer, saved in zip(self.all, exported, strict=True):
             for names in saved["names"][len(optimizer.param_groups) :]:
-                optimizer.add_param_group({"params": [parameters[name] for name in names]})
+                _restore_group(optimizer, [parameters[name] for name in names])
             if (ours := self._names(optimizer)) != saved["names"]:
                 raise UsageError(
                     f"{type(optimizer).__name__} has other parameter groups than the run's: "
@@ -93,6 +94,27 @@ class Optimizers:
                 f"{type(optimizer).__name__} trains a tensor that is not a parameter of the "
                 "model, so it would never be merged; put all modules in one nn.ModuleDict"
             ) from None
+
+
+def _restore_group(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
+    """A script that resumes or joins may run again the code that added this group. Torch would
+    refuse the second one, so the optimizer lets that one call pass."""
+    add = optimizer.add_param_group
+    add({"params": parameters})
+    restored = [{id(each) for each in parameters}]
+
+    @functools.wraps(add)
+    def add_unless_restored(param_group: dict[str, Any]) -> None:
+        given = param_group["params"]
+        if not isinstance(given, Tensor | set):
+            given = param_group["params"] = list(given)
+        listed = [given] if isinstance(given, Tensor) else given
+        if restored == [{id(p[1] if isinstance(p, tuple) else p) for p in listed}]:
+            restored.clear()
+        else:
+            add(param_group)
+
+    optimizer.add_param_group = add_unless_restored  # type: ignore[method-assign]
 
 
 def _load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:

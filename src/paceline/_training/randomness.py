@@ -7,11 +7,13 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+_HOST = torch.device("cpu")
 
-def permutation(samples: int, seed: int, epoch: int) -> npt.NDArray[np.int64]:
+
+def permutation(samples: int, seed: int, lap: int) -> npt.NDArray[np.int64]:
     """Workers and checkpoints name samples by their position in this order, so it can never
     change. numpy promises that for `RandomState` alone."""
-    state = np.random.RandomState([seed % 2**32, seed // 2**32, epoch])
+    state = np.random.RandomState([seed % 2**32, seed // 2**32, lap])
     return state.permutation(samples)
 
 
@@ -40,3 +42,25 @@ def load(exported: dict[str, Any], device: torch.device) -> None:
         torch.cuda.set_rng_state(exported["cuda"], device)
     np.random.set_state(exported["numpy"])
     random.setstate(exported["python"])
+
+
+class Apart:
+    """Inside it, the host's global streams follow `seed`, and go on from where they last were
+    inside it. The script's own are left as they were."""
+
+    def __init__(self, seed: int) -> None:
+        self._other: dict[str, Any] = {
+            "torch": torch.Generator().manual_seed(seed).get_state(),
+            "numpy": np.random.RandomState(seed % 2**32).get_state(),
+            "python": random.Random(seed).getstate(),
+        }
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        other, self._other = self._other, export(_HOST)
+        load(other, _HOST)

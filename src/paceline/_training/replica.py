@@ -68,10 +68,10 @@ class Replica:
         with self._lock:
             self._whole = False
             yield
-            progress = self.progress = commit.progress
+            self.progress = commit.progress
             self.history = self.history[: commit.history_from] + commit.history
             self._whole = True
-            self.schedule.commit(progress.step, progress.epochs_behind, self.history)
+            self.schedule.commit(self.progress, self.history)
 
     @contextlib.contextmanager
     def held_still(self) -> Iterator[None]:

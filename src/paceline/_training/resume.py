@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from paceline._protocol import horizon
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import Job, recipe_differences
 from paceline._protocol.progress import Progress
@@ -34,13 +35,18 @@ def resume(replica: Replica, job: Job, store: Store) -> Findings:
         replica.weights.check_fits(parts["weights"], f"the checkpoint {path}")
         replica.load(parts)
         randomness.load(parts["random"], replica.weights.device)
-        progress = replica.progress = _reopened(manifest.progress, job.epochs)
+        progress = replica.progress = _reopened(manifest.progress, job)
         closed = progress.epoch + (progress.stage in ("closing", "done"))
         replica.history = manifest.history[:closed]
         where = f"in epoch {progress.epoch + 1}" if progress.stage != "done" else "at its end"
         notes = [f"resuming {where}, at step {progress.step:,}, from {path}"]
         if replica.schedule.prefer_the_scripts(parts["schedule"]):
             notes.append("the script's learning rates or schedule have changed, and now apply")
+        if manifest.recipe.data.order != job.recipe.data.order and progress.used:
+            notes.append(
+                "the sampler draws another order than before, so the rest of this pass may miss "
+                "or repeat samples; seed it to avoid that"
+            )
         return Findings(
             notes=tuple(notes),
             damage=tuple(f"{text}; falling back to {path.name}" for text in damage),
@@ -60,17 +66,19 @@ def _check_same_job(job: Job, manifest: checkpoint.Manifest, path: Path) -> None
         raise UsageError(difference.explain("this script", them))
     if job.seed not in (None, progress.seed):
         raise UsageError(f"this script has seed={job.seed}, where {them} has seed={progress.seed}")
-    if progress.epoch >= job.epochs:
+    if job.epochs is not None and progress.lap >= job.epochs:
         raise UsageError(
-            f"this script has epochs={job.epochs}, but {them} is from epoch {progress.epoch + 1}"
+            f"this script has epochs={job.epochs}, but {them} is from epoch {progress.lap + 1}"
         )
 
 
-def _reopened(saved: Progress, epochs: int) -> Progress:
-    """A stopped run goes on where it was. One that ended does so if it now has more epochs."""
+def _reopened(saved: Progress, job: Job) -> Progress:
+    """A stopped run goes on where it was. One that ended does so if it is now to be longer."""
     progress = replace(saved, commit=0, primary=0, ranks=0, failures=0, stopped=False, cut=False)
+    if horizon.at_max_steps(job, saved) and saved.stage != "training":
+        return replace(progress, stopped=True, cut=saved.cut)
     if saved.cut:
         return replace(progress, stage="training")
-    if saved.stage == "done" and saved.epoch + 1 < epochs:
+    if saved.stage == "done" and horizon.has_another_epoch(job, saved):
         return replace(progress.next_epoch(), epoch_s=0.0)
     return progress

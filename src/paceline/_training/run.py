@@ -1,10 +1,11 @@
-"""`Run` and `Epoch`: what a training script sees."""
+"""`Run`: what a training script sees."""
 
 import contextlib
 import os
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
 
@@ -14,16 +15,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from paceline._monitor.sensors import Sensors
+from paceline._protocol import horizon
 from paceline._protocol import messages as m
-from paceline._protocol import spans
 from paceline._protocol.errors import Interrupted, UsageError
 from paceline._protocol.progress import DONE, OVER, START, Place, closing, opening
 from paceline._protocol.sums import Metrics, Rollup, rolled_up
 from paceline._training import randomness, signals
 from paceline._training.assembly import assemble, facts
-from paceline._training.data import as_loader
+from paceline._training.data import Source
+from paceline._training.epoch import Epoch
 from paceline._training.evaluation import Evaluator
-from paceline._training.feed import Feed
 from paceline._training.launched import launched
 from paceline._training.loop import Loop, lookahead
 from paceline._training.meter import Meter
@@ -32,50 +33,16 @@ from paceline._training.session import Release, Session
 from paceline._training.watching import Watching, merged
 
 
-class Epoch:
-    """One pass over the data. Iterating it yields this worker's part of the batches."""
-
-    __module__ = "paceline"
-
-    def __init__(self, index: int, batches: int, loop: Loop) -> None:
-        self._index = index
-        self._batches = batches
-        self._loop = loop
-        self._iterated = False
-        self._over = False
-
-    @property
-    def index(self) -> int:
-        """Counts from 0."""
-        return self._index
-
-    @property
-    def should_step(self) -> bool:
-        """With `accumulate=N`: whether the present batch is the last of its group."""
-        return self._loop.should_step
-
-    def __len__(self) -> int:
-        """The whole cohort's number of batches."""
-        return self._batches
-
-    def __iter__(self) -> Iterator[Any]:
-        if self._iterated or self._over:
-            raise UsageError(
-                f"epoch {self._index} can be iterated only once, and only in its turn; its "
-                "batches are dealt among the workers as they train"
-            )
-        self._iterated = True
-        return self._loop.batches(self._index)
-
-
 class Run(Watching):
     """Trains `model` together with whatever workers the launcher started, or alone.
 
     Args:
         model: Moved to `device`. All workers start from one worker's weights.
         optimizer: One or a list. Its state stays with each worker.
-        data: A `DataLoader`, or a map-style data set with `batch_size`, which is then shuffled.
+        data: A `DataLoader`, or a data set with `batch_size`. A map-style one is then shuffled.
         epochs: Passes over the data by the whole cohort.
+        max_steps: End after so many of the cohort's steps. `epochs` may then be left out.
+        epoch_steps: Cut each pass into epochs of so many steps.
         scheduler: One or a list, sized as for one device. `Run` steps it, and the script must not.
         scheduler_interval: Step it by optimizer steps (the default) or by epochs.
         scheduler_metric: The metric that `ReduceLROnPlateau` watches.
@@ -96,7 +63,9 @@ class Run(Watching):
         optimizer: Optimizer | Sequence[Optimizer],
         data: Any,
         *,
-        epochs: int,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        epoch_steps: int | None = None,
         batch_size: int | None = None,
         scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
         scheduler_interval: Literal["step", "epoch"] | None = None,
@@ -110,11 +79,13 @@ class Run(Watching):
         **settings: Any,
     ) -> None:
         super().__init__(rollup)
-        self._seat, self._job, self._replica, self._loader = assemble(
+        self._seat, self._job, self._replica, self._source = assemble(
             model,
             optimizer,
             data,
             epochs=epochs,
+            max_steps=max_steps,
+            epoch_steps=epoch_steps,
             batch_size=batch_size,
             scheduler=scheduler,
             scheduler_interval=scheduler_interval,
@@ -131,9 +102,11 @@ class Run(Watching):
         self._epoch: Epoch | None = None
         self._epochs_asked = self._left_epochs = False
         self._place: Place = START  # Where the script is, while it is outside the batch loop.
+        self._on_checkpoint: Callable[[Path], None] = lambda path: None
         self._logged = Meter({})  # Outside the batch loop.
         self._measured: Metrics = {}  # After the latest epoch, and not yet known to the cohort.
-        self._told = [m.Describe(metadata=facts(self._job, self._replica))]  # Not yet sent.
+        metadata = facts(self._job, self._replica, self._source)
+        self._told = [m.Describe(metadata=metadata)]  # Not yet sent.
 
     @property
     def rank(self) -> int:
@@ -157,17 +130,12 @@ class Run(Watching):
     @property
     def step(self) -> int:
         """The cohort's optimizer steps so far. Within a window it is an estimate."""
-        return self._replica.progress.step if self._phase == "new" else self._loop.step
+        return self._replica.progress.step + self._steps_ahead
 
     @property
     def progress(self) -> float:
         """The part of the run that is done, from 0 to 1."""
-        progress, size = self._replica.progress, self._job.recipe.data.size
-        within = 1.0
-        if progress.cut or progress.stage in ("opening", "training"):
-            ahead = 0 if self._phase == "new" else self._loop.samples_ahead
-            within = min(1.0, (spans.size(progress.trained) + ahead) / size)
-        return (progress.epoch + within) / self._job.epochs
+        return horizon.fraction(self._job, self._replica.progress, self._steps_ahead)
 
     @property
     def history(self) -> list[dict[str, float]]:
@@ -209,7 +177,10 @@ class Run(Watching):
         return self._epochs()
 
     def log(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
-        """Record numbers or one-element tensors, to be averaged over the epoch's samples."""
+        """Record numbers or one-element tensors, to be averaged over the epoch's samples.
+
+        A pair gives a value its own weight: `log(loss=(loss, tokens))` is a mean per token.
+        """
         self._require_open("log")
         logged = merged(mapping, values)
         if self._loop.running:
@@ -228,7 +199,8 @@ class Run(Watching):
     ) -> dict[str, float]:
         """The mean of `fn(model, batch)` over all samples, with the batches dealt by speed.
 
-        `fn` runs in eval mode without gradients, and returns each metric's mean for its batch.
+        `fn` runs in eval mode without gradients, and returns each metric's mean for its batch,
+        with a weight as in `log` if that is not the number of samples.
         Every worker that calls this gets the same result. After an epoch, the result joins that
         epoch's history, where a name that `log` already uses gets the prefix `val_`.
         """
@@ -242,10 +214,7 @@ class Run(Watching):
         if not callable(fn):
             raise UsageError("run.evaluate takes a function and then the data: (score, loader)")
         self._catch_up_with_script()
-        is_loader = isinstance(loader, torch.utils.data.DataLoader)
-        batch_size = None if is_loader else self._job.recipe.data.batch_size
-        loader = as_loader(loader, batch_size, "the validation data")
-        result = self._evaluator.evaluate(fn, loader, self._place)
+        result = self._evaluator.evaluate(fn, self._validation_source(loader), self._place)
         if self._follows_an_epoch():
             taken = self._replica.progress.sums
             self._measured |= {f"val_{k}" if k in taken else k: v for k, v in result.items()}
@@ -277,7 +246,6 @@ class Run(Watching):
         cleanup.push(lambda _kind, error, _traceback: seat.leave(error))
         resumes = job.resume and not seat.joiner
         found = resume(replica, job, seat.store(job.settings)) if resumes else Findings()
-        feed = Feed(self._loader, job.recipe.data.batch_size, seat.device)
         standing = m.Standing(
             progress=None if seat.joiner else replica.progress,
             history=replica.history,
@@ -288,7 +256,7 @@ class Run(Watching):
             worker,
             job,
             standing,
-            lookahead(feed, job),
+            lookahead(self._source, job),
             notes=found.notes,
             damage=found.damage,
             hardware=sensors.hardware(),
@@ -296,8 +264,9 @@ class Run(Watching):
             script=seat.script_digest,
         )
         self._session = session = Session(replica, job, seat, seat.connector(hello), sensors)
+        session.on_checkpoint = self._on_checkpoint
         rollups = ChainMap(self._rollups, launched.rollups)
-        self._loop = Loop(job, replica, session, feed, seat.rank, Meter(rollups))
+        self._loop = Loop(job, replica, session, self._source, seat.rank, Meter(rollups))
         self._evaluator = Evaluator(replica, session, seat.rank, rollups)
         self._phase = "open"
         cleanup.enter_context(signals.notices(self._on_signal))
@@ -343,7 +312,7 @@ class Run(Watching):
                 self._place = DONE
                 return
             index, self._place = release.epoch, opening(release.epoch)
-            self._epoch = Epoch(index, self._job.recipe.data.batches, self._loop)
+            self._epoch = Epoch(index, self._batches_in(index), self._loop)
             try:
                 yield self._epoch
             except GeneratorExit:
@@ -356,6 +325,18 @@ class Run(Watching):
                 ):
                     self._session.unless_raising(sys._getframe().f_back, self._catch_up_with_script)
                 raise
+
+    def _validation_source(self, data: Any) -> Source:
+        is_loader = isinstance(data, torch.utils.data.DataLoader)
+        batch_size = None if is_loader else self._source.loader.batch_size or 1
+        return Source(data, batch_size, "the validation data")
+
+    def _batches_in(self, index: int) -> int | None:
+        progress = self._replica.progress
+        if progress.epoch < index:
+            progress = progress.next_epoch()  # The epoch has opened without this worker.
+        size = horizon.epoch_size(self._job, progress)
+        return size and -(-size // self._job.recipe.data.batch_size)
 
     def _meet(self, awaits: Place) -> Release:
         self._catch_up_with_script()
@@ -376,9 +357,18 @@ class Run(Watching):
             self._meet(DONE)
             self._place = DONE
 
+    def _is_between_epochs(self) -> bool:
+        """After a batch loop: whether the cohort is still there too."""
+        self._catch_up_with_script()
+        return self._follows_an_epoch()
+
     def _follows_an_epoch(self) -> bool:
         progress = self._replica.progress
         return progress.stage == "closing" and progress.epoch >= 0 and self._place == progress.place
+
+    @property
+    def _steps_ahead(self) -> int:
+        return 0 if self._phase == "new" else self._loop.steps_ahead
 
     def _cohort(self, name: str) -> m.Cohort:
         if self._phase == "new":

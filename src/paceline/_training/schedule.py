@@ -1,7 +1,9 @@
 """Steps the script's schedulers by the cohort's progress, forwards and back."""
 
+import contextlib
 import copy
 import functools
+import types
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from paceline._protocol.errors import UsageError
+from paceline._protocol.progress import Progress
 from paceline._protocol.sums import Metrics
 from paceline._training import trees
 from paceline._training.optimizers import Optimizers, Options
@@ -27,7 +30,11 @@ class _Mark:
 
 class Schedule:
     """Within a window the cohort's step is an estimate, which may overshoot. Many schedulers
-    compute each rate from the last, so going back means loading a mark and stepping on from it."""
+    compute each rate from the last, so going back means loading a mark and stepping on from it.
+
+    Where batch sizes differ, each script has sized its schedulers in its own steps. They are then
+    stepped through the same part of their length, unless they are the very same as the run's.
+    """
 
     def __init__(
         self,
@@ -36,7 +43,12 @@ class Schedule:
         *,
         by_epoch: bool,
         metric: str | None,
+        grain: int = 1,
+        lap_size: int | None = None,
     ) -> None:
+        """`grain` is the positions in the script's step. `lap_size` is given if it is certain."""
+        self._own_grain = self._grain = self._run_grain = grain
+        self._lap_size = lap_size
         self._all = schedulers
         self._optimizers = optimizers
         self._metric = metric
@@ -47,6 +59,9 @@ class Schedule:
         self._counts = self._read_counts()
         self._marks = [self._mark()]  # The first is the committed one.
         self._origin = self._marks[0]
+        self._formulas = [
+            v for each in schedulers for leaf in _leaves(each) for v in _outline(leaf)
+        ]
 
     def estimate(self, step: int, *, exact: bool = False) -> None:
         """Go forward to where the cohort probably is. An `exact` step needs no way back."""
@@ -54,16 +69,19 @@ class Schedule:
             return
         self.check_untouched()
         if self._by_step:
+            step = self._in_own_steps(step)
             self._step_to(step)
             if not exact and step >= self._marks[-1].step + _STEPS_BETWEEN_MARKS:
                 # An estimate is seldom far out, so only the latest few marks are of use.
                 self._marks[1:] = [*self._marks[1:][-15:], self._mark()]
 
-    def commit(self, step: int, epochs_behind: int, history: Sequence[Metrics]) -> None:
+    def commit(self, progress: Progress, history: Sequence[Metrics]) -> None:
+        self._run_grain = progress.grain
+        step = self._in_own_steps(progress.step)
         if step < self._step:
-            self._go_back([mark for mark in self._marks if mark.step <= step][-1])
+            self._go_back([m for m in (self._origin, *self._marks) if m.step <= step][-1])
         self._step_to(step)
-        while self._epoch < epochs_behind:
+        while self._epoch < progress.epochs_behind:
             for scheduler in self._by_epoch:
                 self._advance_epoch(scheduler, history[: self._epoch + 1])
             self._epoch += 1
@@ -93,20 +111,41 @@ class Schedule:
             "states": _without_code(mark.states),
             "options": mark.options,
             "origin": self._origin_digest,
+            "formulas": self._formulas,
+            "grain": self._grain,
+            "own_grain": self._own_grain,
         }
 
     def load(self, exported: dict[str, Any]) -> None:
-        self._marks = [_Mark(*(exported[key] for key in ("step", "epoch", "states", "options")))]
+        if self._is_sized_otherwise(exported):
+            # It stays on its own curve, and the commit that follows steps it on from there.
+            mark = self._marks[0]
+            usable = self._grain == self._own_grain and mark.epoch <= exported["epoch"]
+            self._marks, self._grain = [mark if usable else self._origin], self._own_grain
+        else:
+            fields = (exported[key] for key in ("step", "epoch", "states", "options"))
+            self._marks, self._grain = [_Mark(*fields)], exported["grain"]
         self._go_back(self._marks[0])
 
     def prefer_the_scripts(self, exported: dict[str, Any]) -> bool:
         """If the script now begins with other rates or schedulers than `exported` did, go back
         to that beginning. The next commit steps on from there. True if it does."""
-        if exported["origin"] == self._origin_digest:
+        if exported["origin"] == self._origin_digest or self._is_sized_otherwise(exported):
             return False
         self._go_back(self._origin)
         self._marks = [self._mark()]
         return True
+
+    def _is_sized_otherwise(self, exported: dict[str, Any]) -> bool:
+        if not self._by_step or exported["own_grain"] == self._own_grain:
+            return False
+        return (exported["origin"], exported["formulas"]) != (self._origin_digest, self._formulas)
+
+    def _in_own_steps(self, step: int) -> int:
+        ours, runs, size = self._grain, self._run_grain, self._lap_size
+        if ours == runs or size is None:
+            return step * runs // ours
+        return step * -(-size // ours) // -(-size // runs)
 
     @functools.cached_property
     def _origin_digest(self) -> int:
@@ -165,6 +204,25 @@ def _with_a_count(scheduler: LRScheduler) -> Iterator[LRScheduler]:
     else:
         for part in getattr(scheduler, "_schedulers", ()):
             yield from _with_a_count(part)
+
+
+def _leaves(scheduler: LRScheduler) -> Iterator[LRScheduler]:
+    yield scheduler
+    for part in getattr(scheduler, "_schedulers", ()):
+        yield from _leaves(part)
+
+
+def _outline(scheduler: LRScheduler) -> list[str]:
+    """Some values of a `LambdaLR`'s functions, whose length no state shows."""
+    values = []
+    for function in getattr(scheduler, "lr_lambdas", ()):
+        # A function with state of its own must not be disturbed, and any may fail past its end.
+        if isinstance(function, types.FunctionType | functools.partial):
+            with contextlib.suppress(Exception):
+                values += [f"{function(step):.4g}" for step in (1, 4, 16)]
+                for power in range(6, 22, 2):
+                    values.append(f"{function(2**power):.4g}")
+    return values
 
 
 def _without_code(value: Any) -> Any:

@@ -55,6 +55,7 @@ class Session:
         self.cohort = m.Cohort(size=1, primary=seat.rank)
         self.stop = False
         self.save = False
+        self.on_checkpoint: Callable[[Path], None] = lambda path: None  # Only on the primary.
         self.left_epoch: int | None = None
         self.dismissal: m.Dismiss | None = None
         self.error: BaseException | None = None  # Once set, every further call raises it.
@@ -81,6 +82,12 @@ class Session:
         self._link.open()
         self._obey()
         self.pulses.start()
+
+    def keep_as_best(self, history: tuple[Metrics, ...]) -> None:
+        self._link.send(self._saver.save_best(history))
+
+    def load_best(self) -> None:
+        self._saver.load_best()
 
     def describe(self, told: m.Describe) -> None:
         self._link.send(told)
@@ -197,6 +204,8 @@ class Session:
             case m.Window():
                 self._window_came_at = time.monotonic()
                 self.inbox.put(message)
+            case m.Shelved(path):
+                self.on_checkpoint(Path(path))
             case m.Publish():
                 self._stager.on_publish(message)
             case m.Save(at_once=True):

@@ -149,9 +149,9 @@ class Stager:
     def _transfer(self, command: m.Transfer, exchange: Exchange) -> _Apply | None:
         replica, parts = self._replica, {"model": command.model, "state": command.state}
         if command.group.index == command.source:
-            transfer.send(exchange, command.source, replica.export(**parts))
+            transfer.give(exchange, command.source, replica.export(**parts), replica.weights)
             return None
-        received = transfer.receive(exchange, command.source, replica.weights.device)
+        received = transfer.take(exchange, command.source, replica.weights, model=command.model)
         if command.model:
             replica.weights.check_fits(received["weights"], "the run")
 

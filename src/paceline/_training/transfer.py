@@ -1,4 +1,8 @@
-"""Sends a tree of values from one worker to the others in its group."""
+"""Sends what a `Replica` exports from one worker to the others in its group.
+
+Frozen tensors that every receiver already has stay behind. For a model that is mostly frozen, as
+with LoRA, starting and joining then cost only what trains.
+"""
 
 import json
 from typing import Any
@@ -7,9 +11,38 @@ import torch
 
 from paceline._exchange.interface import Exchange
 from paceline._training import trees
+from paceline._training.weights import Weights
 
 
-def send(exchange: Exchange, index: int, value: object) -> None:
+def give(exchange: Exchange, index: int, parts: dict[str, Any], weights: Weights) -> None:
+    digests = weights.passive_digests() if "weights" in parts else {}
+    _send(exchange, index, {"digests": digests})
+    for name in _held_by_all(exchange, dict.fromkeys(digests, False)):
+        parts["weights"]["values"][name] = None
+    _send(exchange, index, parts)
+
+
+def take(exchange: Exchange, source: int, weights: Weights, *, model: bool) -> dict[str, Any]:
+    """`model` says whether this worker is to keep the model, if one comes."""
+    theirs = _receive(exchange, source, weights.device)["digests"]
+    ours = weights.passive_digests() if model else theirs
+    held = _held_by_all(exchange, {name: ours.get(name) != theirs[name] for name in theirs})
+    parts = _receive(exchange, source, weights.device)
+    if model:
+        own = weights.passive_values()
+        parts["weights"]["values"] |= {name: own[name] for name in held}
+    return parts
+
+
+def _held_by_all(exchange: Exchange, lacks: dict[str, bool]) -> list[str]:
+    if not lacks:
+        return []
+    counts = torch.tensor(list(lacks.values()), dtype=torch.float32, device="cpu")
+    exchange.all_reduce(counts)
+    return [name for name, count in zip(lacks, counts.tolist(), strict=True) if not count]
+
+
+def _send(exchange: Exchange, index: int, value: object) -> None:
     node, tensors = trees.flatten(value)
     kinds = [(str(tensor.dtype).removeprefix("torch."), tensor.shape) for tensor in tensors]
     header = bytearray(json.dumps([node, kinds]).encode())
@@ -19,7 +52,7 @@ def send(exchange: Exchange, index: int, value: object) -> None:
         exchange.broadcast(trees.as_bytes(tensor), index)
 
 
-def receive(exchange: Exchange, source: int, device: torch.device) -> dict[str, Any]:
+def _receive(exchange: Exchange, source: int, device: torch.device) -> dict[str, Any]:
     """The values arrive in new memory, so a transfer that fails has changed nothing."""
     length = torch.zeros(1, dtype=torch.int64, device="cpu")
     exchange.broadcast(length, source)

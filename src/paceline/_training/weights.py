@@ -160,6 +160,14 @@ class Weights:
             crc = checksum(lane.committed, crc)
         return crc
 
+    def passive_digests(self) -> dict[str, tuple[str, int]]:
+        """For each frozen tensor and buffer, what tells whether another worker has the same."""
+        passives = (each for each in self._passives if not each.slot.cache)
+        return {each.slot.name: (str(each.slot), each.checksum) for each in passives}
+
+    def passive_values(self) -> dict[str, Tensor]:
+        return {each.slot.name: _as_in(each.slot, each.committed) for each in self._passives}
+
     def module_digest(self) -> int:
         crc = 0
         for slot in slots_of(self._model):

@@ -38,7 +38,9 @@ const durationText = ifMeasured((seconds) => {
   return `${Math.floor(minutes / 60)}h ${twoDigits(minutes % 60)}m`;
 });
 
-const pluralText = (count, noun) => `${countText(count)} ${noun}${count === 1 ? "" : "s"}`;
+const pluralOf = (noun) => (noun === "batch" ? "batches" : `${noun}s`);
+
+const pluralText = (count, noun) => `${countText(count)} ${count === 1 ? noun : pluralOf(noun)}`;
 
 /** A moment of the run as on a stopwatch, such as 1:02:03 or 2:03.5. */
 function stopwatchText(seconds, decimals = 0) {

@@ -57,7 +57,7 @@ function showMetricLegend(list, allCurves) {
 
 function showPace(store, scope) {
   const seconds = { text: durationText, suffix: "s" };
-  const rate = { text: (value) => `${rateText(value)} ${store.parts.status.unit}s/s` };
+  const rate = { text: (value) => `${rateText(value)} ${pluralOf(store.parts.status.unit)}/s` };
   showTimeCharts(byId("pace"), scope, store.tracks(scope.key, "pace"), [
     ["throughput", "Throughput", rate],
     ["window_s", "Window length", seconds],

@@ -48,8 +48,8 @@ function progressFigures(store, percent) {
     ? `${countText(epoch)} of ${pluralText(epochs, "epoch")}`
     : `epoch ${countText(Math.min(epoch + 1, epochs))} of ${countText(epochs)}`;
   return [
-    epochs
-      ? ["Progress", percentText(percent), epochText]
+    epochs || status.progress
+      ? ["Progress", percentText(percent), epochs ? epochText : `step ${countText(status.step)}`]
       : ["Epochs", epoch ? countText(epoch) : "", "done"],
     ["ETA", durationText(eta), `at ${endText(end).slice(0, -3)}`],
     [
@@ -68,7 +68,7 @@ function runFigures(store) {
   const metrics = Object.entries(status.metrics).sort((a, b) => place(a) - place(b));
   return [
     ["Step", status.step ? countText(status.step) : "", ""],
-    ["Throughput", rateText(status.throughput), `${status.unit}s/s`],
+    ["Throughput", rateText(status.throughput), `${pluralOf(status.unit)}/s`],
     store.isPlainLoop ? [] : crewFigure(status.members),
     ...metrics.slice(0, MOST_HEADLINE_METRICS).map(([name, x]) => [name, numberText(x), "latest"]),
   ];
@@ -84,7 +84,7 @@ function scopeFigures(status, { members, worker }) {
   const idleShare = total("idle_share") / timed.length;
   return [
     worker ? ["State", workerState(worker, status.phase).text, worker.device] : crewFigure(members),
-    ["Speed", rateText(total("speed", present)), `${status.unit}s/s while busy`],
+    ["Speed", rateText(total("speed", present)), `${pluralOf(status.unit)}/s while busy`],
     ["Share", shareText(total("share")), pluralText(total("samples"), status.unit)],
     ["Idle", shareText(idleShare), `${durationText(total("idle_s"))} in all`],
   ];
