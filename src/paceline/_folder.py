@@ -9,10 +9,12 @@ import re
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from paceline._protocol.errors import UsageError
+from paceline._protocol.script import from_module, module_in
 from paceline._protocol.ticket import Door
 
 FORMAT = 1
@@ -119,8 +121,23 @@ def is_live(folder: Path) -> bool:
 
 def script_name() -> str:
     """What this process's default folder is named after."""
-    name = Path(sys.argv[0]).name.lstrip("-") if sys.argv else ""
+    main, first = sys.modules.get("__main__"), sys.argv[0] if sys.argv else ""
+    if (shell := notebook_shell()) and not hasattr(main, "__file__"):  # `%run` gives it one.
+        # VS Code sets the first, and Jupyter's server the second.
+        path = shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
+        return Path(str(path)).name if str(path).endswith(".ipynb") else "notebook"
+    # Under `python -m cProfile train.py`, the module is not the script.
+    if (spec := getattr(main, "__spec__", None)) and spec.origin == first:
+        return from_module(spec.name)
+    name = Path(first).name.lstrip("-")
     return "python" if name in ("", "c") else name
+
+
+def notebook_shell() -> Any:
+    """IPython's shell, if this process is a notebook's kernel. It never imports IPython."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    shell = get_shell() if get_shell else None
+    return shell if hasattr(shell, "kernel") else None
 
 
 def find_door(folder: Path) -> Door:
@@ -137,7 +154,7 @@ def find_door(folder: Path) -> Door:
 
 def newest_run(home: Path, script: str) -> Path | None:
     """The latest default folder in which this script began to train."""
-    name = re.compile(re.escape(Path(script).stem) + r"-(\d{8}-\d{6})(?:-(\d+))?")
+    name = re.compile(re.escape(_stem(script)) + r"-(\d{8}-\d{6})(?:-(\d+))?")
     found = []
     for path in (home / _RUNS).glob("*"):
         if (match := name.fullmatch(path.name)) and (path / _MARKER).exists():
@@ -159,8 +176,13 @@ def checkpoints_in(folder: Path) -> list[tuple[int, Path]]:
     return [(round_, path) for round_, _, path in sorted(found, reverse=True)]
 
 
+def _stem(script: str) -> str:
+    module = module_in(script)
+    return module.removesuffix(".__main__") if module else Path(script).stem
+
+
 def _make_new(runs: Path, script: str) -> Path:
-    stem = f"{Path(script).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = f"{_stem(script)}-{time.strftime('%Y%m%d-%H%M%S')}"
     for count in itertools.count(1):
         path = runs / (stem if count == 1 else f"{stem}-{count}")
         with contextlib.suppress(FileExistsError):

@@ -16,7 +16,7 @@ from paceline._cli import doctor, look
 from paceline._cluster.spec import Cluster
 from paceline._engines import on_ray
 from paceline._launch import devices as devices_
-from paceline._launch import launcher
+from paceline._launch import launcher, lookup
 from paceline._launch.admission import parse_address
 from paceline._launch.api import on_cluster
 from paceline._launch.join import calling
@@ -26,6 +26,7 @@ from paceline._launch.request import Launch
 from paceline._monitor import words
 from paceline._monitor.terminal import Terminal
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, RunFailed, UsageError
+from paceline._protocol.script import MODULE_FLAG, from_module
 from paceline._protocol.settings import SETTINGS, parse_settings
 from paceline._protocol.ticket import Address
 
@@ -39,7 +40,9 @@ app = typer.Typer(
 # All that follows SCRIPT is the script's, even where it looks like one of our flags.
 _STOP_AT_SCRIPT = {"allow_interspersed_args": False}
 
-Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="The training script.")]
+Script = Annotated[
+    str, typer.Argument(metavar="SCRIPT", help="The training script, or -m MODULE as for python.")
+]
 Arguments = Annotated[
     list[str] | None, typer.Argument(metavar="ARGS", help="Passed on to the script.")
 ]
@@ -82,6 +85,10 @@ def _with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
 def run(
     script: Script,
     arguments: Arguments = None,
+    # Not an option with a value, since our flags would then go on after the module's name.
+    is_module: Annotated[
+        bool, typer.Option(MODULE_FLAG, help="SCRIPT is a module's name, as for python -m.")
+    ] = False,
     workers: WorkerCount = None,
     devices: DeviceList = None,
     cluster: Annotated[
@@ -116,6 +123,7 @@ def run(
     if quiet and verbose:
         raise UsageError("give --quiet or --verbose, not both")
     flags = {name: text for name, text in settings.items() if text is not None}
+    script = from_module(script) if is_module else script
     launch = Launch(
         script=script,
         arguments=tuple(arguments or ()),
@@ -127,14 +135,14 @@ def run(
     if ray is not None:
         if cluster or devices:
             raise UsageError("Ray places the workers, so --ray takes no --cluster or --devices")
-        launch = replace(launch, script=_readable(script), listen=_address(listen))
+        launch = replace(launch, script=_runnable(script), listen=_address(listen))
         launch = on_ray.prepare(launch, ray, workers)
         placement = ["--ray", ray, *(["--workers", str(workers)] if workers else [])]
         placement += ["--listen", listen] if listen else []
     elif cluster is None:
         chosen = _choose(workers, devices)
         parse_settings(flags).check_cohort(len(chosen))
-        launch = replace(launch, script=_readable(script), devices=chosen, listen=_address(listen))
+        launch = replace(launch, script=_runnable(script), devices=chosen, listen=_address(listen))
         placement = ["--devices", ",".join(device.label for device in chosen)]
         placement += ["--listen", listen] if listen else []
     elif (workers, devices, listen) == (None, None, None):
@@ -170,7 +178,11 @@ def join(
     quiet: Quiet = False,
 ) -> None:
     """Add this machine's workers to a live run."""
-    launch = Launch(_readable(script), tuple(arguments or ()), _choose(workers, devices))
+    if script == MODULE_FLAG:  # After the target, nothing is read as a flag.
+        if not arguments:
+            raise UsageError("-m needs a module's name, as in -m package.train")
+        script, arguments = from_module(arguments[0]), arguments[1:]
+    launch = Launch(_runnable(script), tuple(arguments or ()), _choose(workers, devices))
     with calling(target, token_file, interface) as call:
         status = join_run(call, launch, Terminal("quiet" if quiet else "normal"))
     raise typer.Exit(status)
@@ -228,11 +240,9 @@ def _choose(workers: int | None, devices: str | None) -> tuple[devices_.Device, 
     return tuple(devices_.choose(workers, devices, gpus))
 
 
-def _readable(script: str) -> str:
-    try:
-        Path(script).open("rb").close()
-    except OSError as error:
-        raise UsageError(f"cannot run the script {script}: {error.strerror}") from None
+def _runnable(script: str) -> str:
+    if why := lookup.obstacle(script, Path.cwd()):
+        raise UsageError(f"cannot run the {lookup.title(script)}: {why}")
     return script
 
 
@@ -242,4 +252,4 @@ def _resume_command(launch: Launch, placement: list[str], folder: str) -> str:
         command += ["--max-restarts", str(launch.max_restarts)]
     for name, text in launch.flags.items():
         command += [f"--{name.replace('_', '-')}", text]
-    return shlex.join([*command, launch.script, *launch.arguments])
+    return shlex.join([*command, *launch.command])

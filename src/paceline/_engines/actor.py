@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from paceline._launch import lookup, outpost
 from paceline._launch import orders as o
-from paceline._launch import outpost
 from paceline._launch.children import Children
 from paceline._launch.devices import Device
 from paceline._launch.fleet import WorkerExit
@@ -56,12 +56,12 @@ class PacelineWorker:
         errand = msgspec.msgpack.decode(encoded, type=Errand)
         home, script = Path(os.fsdecode(errand.home)), os.fsdecode(errand.script)
         # Failing that, the actor is already in its copy of the Ray job's working_dir.
-        if (home / script).is_file() and home.is_dir():
+        if home.is_dir() and not lookup.obstacle(script, home):
             os.chdir(home)
-        if not Path(script).is_file():
+        if lookup.obstacle(script, Path.cwd()):
             text = (
-                f"has no script {home / script}; put the project there on every node, or send it "
-                "along with `ray job submit --working-dir`"
+                f"has no {lookup.title(script)} in {home}; put the project there on every node, "
+                "or send it along with `ray job submit --working-dir`"
             )
             self._reports.put(o.Unfit("script", text))
             return

@@ -16,8 +16,8 @@ from typing import IO
 
 import psutil
 
+from paceline._launch import lookup, outpost, reaper, shell
 from paceline._launch import orders as o
-from paceline._launch import outpost, reaper, shell
 from paceline._launch.bootstrap import Failure
 from paceline._launch.children import Children
 from paceline._launch.fleet import WorkerExit
@@ -192,9 +192,9 @@ def _prepare(given: o.Assignment) -> tuple[Launch, str | None]:
     host, script = given.host, os.fsdecode(given.script)
     if host != sys.argv[1]:
         raise _Unfit("host", f"is {host}, but its part of the launch came to {sys.argv[1]}")
-    if not os.access(script, os.R_OK) or Path(script).is_dir():
-        text = f"is {Path.cwd()} on {host}, which has no script {script}; copy the project there"
-        raise _Unfit("path", text)
+    if lookup.obstacle(script, Path.cwd()):
+        text = f"is {Path.cwd()} on {host}, which has no {lookup.title(script)}"
+        raise _Unfit("path", f"{text}; copy the project there")
     try:
         devices = outpost.resolve_devices(host, given.devices)
     except UsageError as error:

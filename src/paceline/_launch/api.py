@@ -34,7 +34,7 @@ def launch(
 
     Args:
         cluster: A `Cluster`, or the path of a cluster file.
-        script: The training script, as each host finds it from its `path`.
+        script: The training script, as each host finds it from its `path`, or "-m MODULE".
         args: Passed on to the script, each as text.
         dir: The run folder, on this machine.
         resume: Go on from its newest checkpoint.

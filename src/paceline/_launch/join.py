@@ -16,6 +16,7 @@ from paceline._launch import admission, outpost
 from paceline._launch.children import Children
 from paceline._launch.fleet import Obituaries, WorkerExit
 from paceline._launch.mailbox import Mailbox, Signal
+from paceline._launch.output import chorus
 from paceline._launch.request import Launch
 from paceline._launch.workers import Workers
 from paceline._monitor.terminal import Terminal
@@ -101,7 +102,7 @@ def join(call: Call, launch: Launch, terminal: Terminal) -> int:
     mailbox, obituaries = Mailbox(), Obituaries(terminal)
     exits: list[WorkerExit] = []
     interrupt = None
-    with mailbox.receiving_signals(), Children() as children:
+    with mailbox.receiving_signals(), chorus.sparing_echoes(), Children() as children:
         workers = Workers(
             launch, door, children, mailbox.post, first_rank=ranks[0], outpost=call.outpost
         )
@@ -109,9 +110,12 @@ def join(call: Call, launch: Launch, terminal: Terminal) -> int:
             workers.start(rank, joiner=True)
         while workers.running:
             workers.tend()
+            chorus.tend()
             match mailbox.next():
                 case WorkerExit() as ended:
                     workers.forget(ended)
+                    if ended.code == USAGE_STATUS:  # With any other, it may have trained.
+                        chorus.forget(ended.rank)
                     obituaries.show(ended)
                     exits.append(ended)
                 case Signal(signum) if interrupt is None:

@@ -16,6 +16,7 @@ from paceline._launch.fleet import Fleet, Obituaries, WorkerExit
 from paceline._launch.hosts import Hosts
 from paceline._launch.keeper import CoordinatorExit, Keeper
 from paceline._launch.mailbox import Mailbox, News, Signal
+from paceline._launch.output import chorus
 from paceline._launch.request import Launch
 from paceline._launch.workers import Workers
 from paceline._monitor.recorder import Recorder
@@ -35,6 +36,7 @@ from paceline._protocol.ticket import Address, Muster
 _RESTARTS_IN_A_ROW = 5  # Of the coordinator, with no round or epoch between them.
 _EXIT_GRACE_S = 10.0  # For workers to exit after a run has failed.
 _PAUSE_S = 1.0  # A longer gap in the main loop means that the launcher itself was suspended.
+_QUESTIONS = frozenset({"-h", "--help", "--version"})  # A script answers these, and does not train.
 
 
 Recruit = Callable[[Launch, Keeper, Children, Callable[[WorkerExit], None]], Fleet]
@@ -66,7 +68,7 @@ def run(launch: Launch, terminal: Terminal, recruit: Recruit = _recruit) -> Outc
     """No process of the run is left when this returns, or raises that it could not begin."""
     mailbox = Mailbox()
     while True:
-        with mailbox.receiving_signals(), Children() as children:
+        with mailbox.receiving_signals(), chorus.sparing_echoes(), Children() as children:
             launcher = _Launcher(launch, terminal, children, mailbox, recruit)
             ended = launcher.supervise()
         terminal.close()
@@ -166,6 +168,7 @@ class _Launcher:
         while self._workers.running or self._awaits_verdict():
             if news := self._mailbox.next():
                 self._take(news)
+            chorus.tend()
             now = time.monotonic()
             if now > looked_at + _PAUSE_S:
                 self._keeper.excuse_silence()
@@ -199,6 +202,7 @@ class _Launcher:
     def _on_record(self, record: r.Record) -> None:
         match record:
             case r.Opened():
+                chorus.release()
                 self._folder, self._settings = record.folder, record.settings or self._settings
                 self._greeting_deadline = math.inf
                 if record.term == 0:
@@ -255,6 +259,7 @@ class _Launcher:
 
     def _on_worker_exit(self, ended: WorkerExit) -> None:
         self._workers.forget(ended)
+        chorus.forget(ended.rank)
         self._obituaries.show(ended)
         self._exits.append(ended)
         self._leaving.discard(ended.rank)
@@ -331,6 +336,7 @@ class _Launcher:
             return r.Ended(FAILED_STATUS, "the coordinator and all workers were lost together")
         first = next((ended for ended in self._exits if ended.code), None)
         if first is None:
-            return r.Ended(USAGE_STATUS, f"{self._launch.script} never entered a paceline.Run")
+            status = USAGE_STATUS if _QUESTIONS.isdisjoint(self._launch.arguments) else 0
+            return r.Ended(status, f"{self._launch.script} never entered a paceline.Run")
         status = USAGE_STATUS if first.code == USAGE_STATUS else FAILED_STATUS
         return r.Ended(status, f"rank {first.rank} {first.how} before training began")

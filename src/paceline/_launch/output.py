@@ -2,38 +2,101 @@
 
 import contextlib
 import os
+import re
+import selectors
 import sys
-from collections.abc import Callable
-from typing import IO, Literal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO
 
+from paceline._launch.echoes import Channel, Echoes, Line
 from paceline._monitor.screen import screen
 
-Channel = Literal["stdout", "stderr"]
+__all__ = ["Channel", "chorus", "copy_lines", "prefix_for", "write"]
 
 _MAX_LINE_BYTES = 2**16
+_UNFINISHED_S = 1.0  # How long the start of a line waits for its end.
+_PREFIX = re.compile(rb"\[(?:.*?:)??(\d+)\] ")
+
+
+def prefix_for(rank: int, host: str | None) -> bytes:
+    return (f"[{host}:{rank}] " if host else f"[{rank}] ").encode()
 
 
 def copy_lines(source: IO[bytes], write: Callable[[bytes], None], prefix: bytes) -> None:
-    """Lines go out whole, so two workers never share one. Returns when `source` ends."""
-    rest = b""
-    with source:
-        while data := os.read(source.fileno(), _MAX_LINE_BYTES):
-            lines = (rest + data).splitlines(keepends=True)
+    """A line that is slow or long goes out in parts, each with the prefix. Returns at the end."""
+    rest, due_at, is_open = b"", 0.0, False
+    with source, selectors.DefaultSelector() as selector:
+        selector.register(source, selectors.EVENT_READ)
+        while True:
+            if rest:
+                wait_s = due_at - time.monotonic()
+                if len(rest) >= _MAX_LINE_BYTES or wait_s <= 0 or not selector.select(wait_s):
+                    write(prefix + rest)
+                    rest, is_open = b"", True
+            if not (data := os.read(source.fileno(), _MAX_LINE_BYTES)):
+                break
+            lines, had_begun = (rest + data).splitlines(keepends=True), bool(rest)
             rest = b"" if lines[-1].endswith((b"\n", b"\r")) else lines.pop()
-            if len(rest) >= _MAX_LINE_BYTES:
-                lines, rest = [*lines, rest + b"\n"], b""
             if lines:
                 write(b"".join(prefix + line for line in lines))
-    if rest:
+                is_open = False
+            if lines or not had_begun:
+                due_at = time.monotonic() + _UNFINISHED_S
+    if rest or is_open:
         write(prefix + rest + b"\n")
 
 
-def write(channel: Channel, data: bytes) -> None:
-    target, line_is_open = getattr(sys, channel), data.endswith(b"\r")
-    # If nobody reads our output any more, the worker's must still be drained.
-    with screen.cleared(leaves_line_open=line_is_open), contextlib.suppress(OSError, ValueError):
-        if hasattr(target, "buffer"):
-            target.buffer.write(data)
-        else:  # As in a notebook.
-            target.write(data.decode(errors="replace"))
-        target.flush()
+class _Chorus:
+    """All workers' output, from whichever threads bring it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._echoes: Echoes | None = None
+
+    @contextlib.contextmanager
+    def sparing_echoes(self) -> Iterator[None]:
+        self._echoes = Echoes()
+        try:
+            yield
+        finally:
+            self.release()
+
+    def write(self, channel: Channel, data: bytes) -> None:
+        """`data` is what `copy_lines` wrote, here or on another host."""
+        first = _PREFIX.match(data)
+        prefix, rank = (first[0], int(first[1])) if first else (b"", -1)
+        with self._lock:
+            if self._echoes is None:
+                _show([Line(channel, rank, prefix, data.removeprefix(prefix))])
+                return
+            texts = (each.removeprefix(prefix) for each in data.splitlines(keepends=True))
+            sifted = [self._echoes.sift(Line(channel, rank, prefix, text)) for text in texts]
+            _show(line for lines in sifted for line in lines)
+
+    def forget(self, rank: int) -> None:
+        """That worker has exited without training, and its echoes add nothing."""
+        if echoes := self._echoes:
+            with self._lock:
+                _show(echoes.last_words(rank))
+
+    def tend(self) -> None:
+        if echoes := self._echoes:
+            with self._lock:
+                _show(echoes.overdue())
+
+    def release(self) -> None:
+        if echoes := self._echoes:
+            with self._lock:
+                self._echoes = None
+                _show(echoes.release())
+
+
+def _show(lines: Iterable[Line]) -> None:
+    for line in lines:
+        screen.relay(getattr(sys, line.channel), line.prefix, line.text)
+
+
+chorus = _Chorus()
+write = chorus.write

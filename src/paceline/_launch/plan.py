@@ -9,7 +9,7 @@ from paceline._launch.request import Launch
 
 
 def plan(launch: Launch) -> Iterator[str]:
-    yield f"script       {shlex.join([launch.script, *launch.arguments])}"
+    yield f"script       {shlex.join(launch.command)}"
     yield f"folder       {launch.dir or 'chosen by the script, or else under runs/'}" + (
         ", resumed" if launch.resume else ""
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from paceline._launch.devices import Device
+from paceline._protocol.script import as_words
 from paceline._protocol.ticket import Address
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Launch:
-    script: str
+    script: str  # A path, or "-m NAME".
     arguments: tuple[str, ...]
     devices: tuple[Device, ...] = ()  # On this host. A cluster has none but its own.
     flags: Mapping[str, str] = field(default_factory=dict)
@@ -22,3 +23,8 @@ class Launch:
     max_restarts: int = 0
     cluster: "Cluster | None" = None
     listen: Address | None = None  # For other hosts. An empty host is every interface.
+
+    @property
+    def command(self) -> list[str]:
+        """What would follow `python`."""
+        return [*as_words(self.script), *self.arguments]

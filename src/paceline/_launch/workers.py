@@ -115,7 +115,7 @@ class Workers:
         """`Children` ends whatever is left."""
 
     def _watch(self, rank: int, process: Process, report: IO[bytes]) -> None:
-        prefix = f"[{self._outpost.host}:{rank}] " if self._outpost else f"[{rank}] "
+        prefix = output.prefix_for(rank, self._outpost.host if self._outpost else None)
         sources: dict[output.Channel, IO[bytes] | None] = {
             "stdout": process.stdout,
             "stderr": process.stderr,
@@ -123,7 +123,7 @@ class Workers:
         copiers = [
             threading.Thread(
                 target=output.copy_lines,
-                args=(source, functools.partial(self._write, channel), prefix.encode()),
+                args=(source, functools.partial(self._write, channel), prefix),
                 daemon=True,
             )
             for channel, source in sources.items()

@@ -19,6 +19,7 @@ class _Screen:
         self._bar_on: TextIO | None = None
         self._mid_line = False  # Someone else has begun a line,
         self._their_bar = False  # and redraws it, as tqdm does.
+        self._unfinished: tuple[TextIO, bytes] | None = None  # A worker's line, by its prefix.
         self._hooks = contextlib.ExitStack()
 
     def write(self, stream: TextIO | None, text: str) -> None:
@@ -29,11 +30,29 @@ class _Screen:
             with self.cleared():
                 _put(stream, lines + "\n")
 
+    def relay(self, stream: TextIO, prefix: bytes, data: bytes) -> None:
+        """Write a worker's bytes as they are. No one else's get onto a line that it has begun."""
+        ended, name = data.endswith((b"\n", b"\r")), prefix
+        # If nobody reads our output any more, the worker's must still be drained.
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            if self._unfinished == (stream, prefix):
+                self._unfinished, prefix = None, b""
+            elif self._mid_line and self._their_bar and data.strip() and _is_terminal(stream):
+                prefix = _ERASE.encode() + prefix
+            with self.cleared(leaves_line_open=not data.endswith(b"\n")):
+                if not ended:
+                    self._unfinished, self._their_bar = (stream, name), False
+                if hasattr(stream, "buffer"):
+                    stream.buffer.write(prefix + data)
+                else:  # As in a notebook.
+                    stream.write((prefix + data).decode(errors="replace"))
+                stream.flush()
+
     def width(self) -> int | None:
         """None where a bar would not be redrawn in place."""
         with contextlib.suppress(AttributeError, OSError, ValueError):
             fd = sys.stdout.fileno()
-            if os.isatty(fd) and os.environ.get("TERM") != "dumb":
+            if _is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb":
                 return os.get_terminal_size(fd).columns or 80
         return None
 
@@ -62,6 +81,9 @@ class _Screen:
         with self._lock:
             bar_on, self._bar_on = self._bar_on, None
             _put(bar_on, _ERASE)
+            if unfinished := self._unfinished:
+                self._unfinished = None
+                _put(unfinished[0], "\n")
             self._mid_line = self._their_bar = leaves_line_open
             yield
 
@@ -100,7 +122,8 @@ class _Screen:
 
 def _is_terminal(stream: TextIO | None) -> bool:
     with contextlib.suppress(AttributeError, OSError, ValueError):
-        return stream is not None and os.isatty(stream.fileno())
+        # A notebook's stream gives the descriptor of the terminal in which Jupyter was started.
+        return stream is not None and stream.isatty() and os.isatty(stream.fileno())
     return False
 
 

@@ -15,6 +15,7 @@ from typing import Any, Self, cast
 import torch.distributed as dist
 
 from paceline._monitor import exports
+from paceline._monitor.inline import Inline
 from paceline._monitor.story import Story
 from paceline._monitor.terminal import Terminal
 from paceline._plain.desk import Desk
@@ -74,6 +75,8 @@ class Monitor(Watching):
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._speaks = _rank() == 0
+        self._summary = summary
+        self._inline = Inline(self._page)
         self._target: Tracker | Forwarder
         if seat.is_launched():
             self._target = Forwarder(self._rollups)
@@ -137,6 +140,15 @@ class Monitor(Watching):
         """Write the report and stop the dashboard, as the end of a `with` block does."""
         self._close(None)
 
+    def _repr_html_(self) -> str | None:
+        return self._inline.html()
+
+    def _page(self) -> str | None:
+        if not (isinstance(self._target, Tracker) and self._speaks):
+            return None
+        with self._target.story() as story:
+            return "".join(exports.report(story, live=True))
+
     def _describe(self, told: Describe) -> None:
         self._require_open()
         if self._is_at_home():
@@ -171,8 +183,11 @@ class Monitor(Watching):
                 self._closed = True
                 atexit.unregister(self._close_at_exit)
                 self._target.close(_ending(error))
+                if self._summary:
+                    self._inline.show()
 
     def _close_at_exit(self) -> None:
+        self._summary = False  # A kernel that is shutting down has no cell to show it in.
         # At a prompt, an earlier error did not end anything.
         self._close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 

@@ -261,6 +261,9 @@ class Run(Watching):
         self._require_open("stop")
         self._session.stop = True
 
+    def _repr_html_(self) -> str | None:
+        return self._seat.inline.html()
+
     def _describe(self, told: m.Describe) -> None:
         if self._phase == "open":
             self._session.describe(told)

@@ -17,11 +17,13 @@ from torch import nn
 from paceline._engines import placement
 from paceline._engines.enlistment import Enlistment
 from paceline._exchange.groups import nccl_identity
-from paceline._folder import checkpoints_in, script_name
+from paceline._folder import checkpoints_in, notebook_shell, script_name
+from paceline._monitor.inline import Inline, page_from_log
 from paceline._monitor.terminal import Terminal
 from paceline._protocol.errands import Attach
 from paceline._protocol.errors import UsageError
 from paceline._protocol.messages import Hello, Route, Worker
+from paceline._protocol.records import Opened, Record, Started
 from paceline._protocol.settings import Settings, parse_settings
 from paceline._protocol.ticket import TICKET_VARIABLE, Ticket
 from paceline._training.stores import Distant, Nearby, Store
@@ -69,6 +71,9 @@ class Seat:
         self._ticket = ticket
         self._script = script_name()
         self._terminal = Terminal()
+        self._opened: Opened | None = None  # These two are known only to a Run that is alone.
+        self._started = False
+        self.inline = Inline(self._page)
         self.rank = ticket.rank if ticket else 0
         self.flags = ticket.door.flags if ticket else {}
         self.joiner = ticket is not None and ticket.joiner
@@ -122,26 +127,42 @@ class Seat:
         ticket = self._ticket
         if ticket:
             return lambda listener: SocketLink(hello, listener, ticket.door)
-        return lambda listener: LocalLink(hello, listener, self._script, self._terminal.show)
+        return lambda listener: LocalLink(hello, listener, self._script, self._show)
 
     def on_first_signal(self, signum: int) -> None:
         if self._enlistment:
             self._enlistment.on_signal(signum)
         elif self.alone:
-            os.write(2, b"\npaceline: committing and saving; press Ctrl-C again to stop at once\n")
+            how = "interrupt" if notebook_shell() else "press Ctrl-C"
+            text = f"\npaceline: committing and saving; {how} again to stop at once\n"
+            os.write(2, text.encode())
 
     def leave(self, error: BaseException | None) -> None:
         """The last that a `Run` does."""
         if self._enlistment:
             self._enlistment.leave(error)
+        elif self._opened and (self._opened.settings or Settings()).summary:
+            self.inline.show()
 
     def sign_off(self, folder: Path | None) -> None:
         """Say how to go on after a run that did not complete. A launcher does that itself."""
         self._terminal.close()
-        if self.alone and folder and checkpoints_in(folder):
+        if not (self.alone and folder and checkpoints_in(folder)):
+            return
+        if notebook_shell():
+            self._terminal.warn(f"to resume: make the Run with dir={str(folder)!r}, resume=True")
+        else:
             command = shlex.join([Path(sys.executable).name, *sys.orig_argv[1:]])
             settings = f"PACELINE_DIR={shlex.quote(str(folder))} PACELINE_RESUME=1"
             self._terminal.warn(f"to resume: {settings} {command}")
+
+    def _show(self, record: Record) -> None:
+        self._terminal.show(record)
+        self._opened = record if isinstance(record, Opened) else self._opened
+        self._started |= isinstance(record, Started)
+
+    def _page(self) -> str | None:
+        return page_from_log(Path(self._opened.folder)) if self._opened and self._started else None
 
     def _refuse_a_second_run(self) -> None:
         if Seat._taken:
@@ -154,8 +175,10 @@ class Seat:
 
 def _script_digest() -> str | None:
     try:
+        # Unlike sys.argv[0], this still leads to the script after a change of directory.
+        path = Path(getattr(sys.modules["__main__"], "__file__", None) or sys.argv[0])
         # A checkout on another system may have other line ends, and is the same script.
-        return hashlib.sha256(Path(sys.argv[0]).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     except (OSError, IndexError):
         return None
 

@@ -43,6 +43,7 @@ function startPage() {
     scrollTo(0, 0);
     redraw();
   });
+  addEventListener("click", followInFrame);
   new ResizeObserver(redraw).observe(document.body);
   byId("metric-filter").addEventListener("input", redraw);
 
@@ -54,6 +55,14 @@ function startPage() {
     showConnection("Connecting…");
     followRun(store, redraw);
   }
+}
+
+/** In a notebook's frame, a link such as #rank=1 would load the notebook's own address. */
+function followInFrame(event) {
+  const link = event.target.closest?.('a[href^="#"]');
+  if (!link || location.protocol !== "about:") return;
+  event.preventDefault();
+  location.hash = link.getAttribute("href");
 }
 
 startPage();
