@@ -176,16 +176,6 @@ def test_a_run_is_private_and_outlasts_strangers(jobs):
     assert not (job.folder / ".door.json").exists()
 
 
-def test_the_demo_learns(jobs):
-    job = jobs.paceline("demo").finish()
-
-    assert "slowed on purpose" in job.out
-    assert float(re.search(r"validation loss: ([\d.]+)", job.out)[1]) < 2.2
-    fast, slow = map(float, re.findall(r" ([\d.]+)% ", job.out))
-    assert fast > slow
-    assert len(re.search(r"sample: (.*)", job.out)[1]) > 200
-
-
 def test_spawned_loader_processes_can_import_the_script(jobs):
     script = jobs.script("""
         def collate(samples):

@@ -7,6 +7,7 @@ import os
 import shlex
 import socket
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -150,6 +151,8 @@ class Seat:
         if not (self.alone and folder and checkpoints_in(folder)):
             return
         if notebook_shell():
+            # `Interrupted` is a `SystemExit`, which IPython takes for an attempt to quit.
+            warnings.filterwarnings("ignore", "To exit: use", module="IPython")
             self._terminal.warn(f"to resume: make the Run with dir={str(folder)!r}, resume=True")
         else:
             command = shlex.join([Path(sys.executable).name, *sys.orig_argv[1:]])
