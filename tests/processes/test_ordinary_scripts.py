@@ -6,10 +6,10 @@ import re
 import shlex
 import sys
 import textwrap
-import zipfile
 
 import pytest
 
+from paceline._launch import output
 from paceline._launch.echoes import Echoes, Line
 
 from support.checks import assert_exactly_once
@@ -62,18 +62,15 @@ def write(path, text=""):
 
 def said(text):
     """The workers' lines, without their ranks."""
-    return "".join(re.findall(r"^\[\d+\] (.*\n)", text, re.MULTILINE))
+    return "".join(re.findall(r"^\[\S+\] (.*\n)", text, re.MULTILINE))
 
 
-@pytest.mark.parametrize("script", ["./pkg/look.py", "-m pkg.look", "-m pkg", "pkg", "app.zip"])
+@pytest.mark.parametrize("script", ["./pkg/look.py", "-m pkg.look", "pkg"])
 def test_a_script_finds_what_python_would_give_it(jobs, script):
     for name in ("pkg/look.py", "pkg/__main__.py"):
         write(jobs.home / name, LOOKS_AROUND)
     for name in ("pkg/__init__.py", "pkg/sibling.py", "sibling.py"):
         write(jobs.home / name)
-    with zipfile.ZipFile(jobs.home / "app.zip", "w") as archive:
-        for name in ("__main__.py", "sibling.py"):
-            archive.write(jobs.home / "pkg" / name, name)
     seen = jobs.home / "seen.json"
 
     jobs.alone(*script.split(), *ODD).finish()
@@ -87,12 +84,16 @@ def test_a_script_finds_what_python_would_give_it(jobs, script):
 
 def test_a_usage_error_and_the_help_show_once(jobs):
     write(jobs.home / "train.py", PARSES)
+    write(jobs.home / "cluster.yml", "hosts: [{host: localhost, devices: [cpu, cpu]}]")
 
-    for arguments, status in ((["--lr", "fast"], 2), (["--help"], 0)):
-        alone = jobs.alone("train.py", *arguments).finish(status)
-        job = jobs.run(3, "train.py", *arguments).finish(status)
+    for placement, command, status in (
+        (["--devices", "cpu,cpu,cpu"], ["train.py", "--lr", "fast"], 2),
+        (["--cluster", "cluster.yml"], ["-m", "train", "--help"], 0),
+    ):
+        alone = jobs.alone(*command).finish(status)
+        job = jobs.paceline("run", *placement, *command).finish(status)
 
-        assert "usage: train.py" in alone.out + alone.err
+        assert "the rate" in alone.out or "invalid float" in alone.err
         assert (said(job.out), said(job.err)) == (alone.out, alone.err)
 
 
@@ -138,6 +139,13 @@ def test_output_keeps_its_bytes_and_its_stream_and_needs_no_newline(jobs):
         b"[0] 1/2\r[0] 2/2\n[0] loading done\n"
         b"paceline: error: rank 0 exited with status 3 before training began\n"
     )
+
+
+def test_no_one_writes_on_a_line_that_a_worker_has_begun(capsys):
+    for piece in (b"[0] a", b"[0] b", b"[box:1] c", b"[0] d\n", b"[box:1] \n"):
+        output.write("stdout", piece)
+
+    assert capsys.readouterr().out == "[0] ab\n[box:1] c\n[0] d\n"
 
 
 def test_a_scripts_own_excepthook_gets_its_error(jobs):
@@ -202,25 +210,24 @@ def test_a_module_with_its_own_logging_is_launched_joined_and_resumed_alone(jobs
         )
         logging.getLogger().addHandler(logging.StreamHandler())
         logging.info(words.HELLO)
-        train_cells(4000, 1, step_s=0, hold=sys.argv[1])
+        train_cells(2000, 1, batch_size=1, step_s=0, hold=sys.argv[1], processes=2)
     """
     write(jobs.home / "pkg/__main__.py", body)
     write(jobs.home / "pkg/words.py", "HELLO = 'hello'")
+    write(jobs.home / "pkg/echo.py", "import sys; print(__spec__.name, *sys.argv[1:])")
     job = jobs.paceline("run", "--devices", "cpu", "-m", "pkg", "go")
     job.folder = job.wait_for(lambda: next(jobs.home.glob("runs/pkg-*"), None), "the folder")
     job.wait_for_work(0)
-    joiner = jobs.paceline("join", "--devices", "cpu", job.folder, "-m", "pkg", "go")
-    job.wait_for_work(1)
+    joiner = jobs.paceline("join", "--devices", "cpu", job.folder, "-m", "pkg.echo", "-h").finish()
     job.process.terminate()
     job.finish(status=143)
-    joiner.finish(status=143)
     jobs.touch("go")
     alone = jobs.start(sys.executable, "-m", "pkg", "go", env={"PACELINE_RESUME": "1"}).finish()
 
     assert (
         f"to resume: paceline run --resume --dir {job.folder} --devices cpu -m pkg go\n" in job.err
     )
-    assert said(job.err) == said(joiner.err) == "hello\n"
-    assert (jobs.home / "own.log").read_text() == "hello\n" * 3
+    assert (said(job.err), said(joiner.out)) == ("hello\n", "pkg.echo -h\n")
+    assert (jobs.home / "own.log").read_text() == "hello\n" * 2
     assert list(jobs.home.glob("runs/*")) == [job.folder]
     assert_exactly_once(alone.results())

@@ -20,6 +20,7 @@ class _Screen:
         self._mid_line = False  # Someone else has begun a line,
         self._their_bar = False  # and redraws it, as tqdm does.
         self._unfinished: tuple[TextIO, bytes] | None = None  # A worker's line, by its prefix.
+        self._cut_short: set[tuple[TextIO, bytes]] = set()  # Such lines that we had to end.
         self._hooks = contextlib.ExitStack()
 
     def write(self, stream: TextIO | None, text: str) -> None:
@@ -35,7 +36,11 @@ class _Screen:
         ended, name = data.endswith((b"\n", b"\r")), prefix
         # If nobody reads our output any more, the worker's must still be drained.
         with self._lock, contextlib.suppress(OSError, ValueError):
-            if self._unfinished == (stream, prefix):
+            if (stream, name) in self._cut_short:
+                self._cut_short.remove((stream, name))
+                if data == b"\n":
+                    return
+            if self._unfinished == (stream, name):
                 self._unfinished, prefix = None, b""
             elif self._mid_line and self._their_bar and data.strip() and _is_terminal(stream):
                 prefix = _ERASE.encode() + prefix
@@ -83,6 +88,7 @@ class _Screen:
             _put(bar_on, _ERASE)
             if unfinished := self._unfinished:
                 self._unfinished = None
+                self._cut_short.add(unfinished)
                 _put(unfinished[0], "\n")
             self._mid_line = self._their_bar = leaves_line_open
             yield
