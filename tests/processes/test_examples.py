@@ -1,4 +1,4 @@
-"""What the README shows has to run."""
+"""The examples, and what the README shows, have to run."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/fashion_mnist.py"
@@ -26,6 +27,29 @@ def test_missing_data_says_where_to_get_it(jobs):
     job = jobs.start(sys.executable, EXAMPLE, "--data", "nowhere").finish(status=1)
 
     assert "install dataset-fashion-mnist, or pass --data DIR" in job.err
+
+
+def test_the_character_transformer_learns(jobs):
+    job = jobs.alone(EXAMPLE.with_name("char_transformer.py"), "--steps", "40").finish()
+
+    assert float(re.search(r"validation loss: ([\d.]+)", job.out)[1]) < 3.2  # Guessing gives 5.5.
+    assert job.err == "" and list(job.folder.glob("checkpoints/*-best"))
+
+
+def test_lora_changes_the_adapters_of_distilgpt2(jobs):
+    """It downloads the model from the Hugging Face hub."""
+    jobs.alone(
+        EXAMPLE.with_name("lora_distilgpt2.py"), "--samples", "12", "--length", "12"
+    ).finish()
+
+    adapters = load_file(jobs.home / "adapter/adapter_model.safetensors")
+    assert len(adapters) == 12 and all(tensor.any() for tensor in adapters.values())
+
+
+def test_the_monitor_example_leaves_a_report(jobs):
+    job = jobs.alone(EXAMPLE.with_name("monitor_plain_loop.py"), "--epochs", "2").finish()
+
+    assert "accuracy=0.9" in job.out and "accuracy" in (jobs.home / "report.html").read_text()
 
 
 def test_both_sides_of_the_readmes_change_train_the_same_model(jobs):

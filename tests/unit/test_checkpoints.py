@@ -4,8 +4,10 @@ import hashlib
 import json
 import re
 import shutil
+import sys
 import threading
 import tracemalloc
+import types
 from collections import Counter
 from pathlib import Path
 
@@ -384,3 +386,15 @@ def test_edits_that_a_resumed_script_makes_again_do_not_undo_training():
     assert attempt(1, stop_at=1) == [2, 2]
     assert attempt(1) == [5, 5]
     assert attempt(2) == [10, 5]
+
+
+def test_a_modules_folder_that_is_named_after_its_file_is_resumed(monkeypatch):
+    shutil.copytree(FORMAT_1, "runs/train-20261201-000000")
+    main = types.SimpleNamespace(
+        __spec__=types.SimpleNamespace(name="pkg.train", origin="train.py")
+    )
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+
+    assert train(None, resume=True)[2].step == 20
+    assert [path.name for path in Path("runs").iterdir()] == ["train-20261201-000000"]

@@ -108,7 +108,10 @@ class Seat:
         home = Path(ticket.home) if ticket else Path.cwd()
         if ticket and ticket.outpost:
             return Distant(Courier(ticket.door, settings.stall_timeout), home, ticket.outpost.spool)
-        return Nearby(home, self._script)
+        # Earlier releases named the folder of a module or a notebook after its file.
+        return Nearby(
+            home, self._script, *(Path(first).name for first in sys.argv[:1] if not ticket)
+        )
 
     def attach(self, attach: Attach) -> socket.socket:
         """Take a place in the hub."""

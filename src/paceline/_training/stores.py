@@ -12,13 +12,15 @@ from paceline._transport.courier import Courier
 
 
 class Nearby:
-    def __init__(self, home: Path, script: str) -> None:
+    def __init__(self, home: Path, *scripts: str) -> None:
+        """A default folder is looked for under each of these names in turn."""
         self._home = home
-        self._script = script
+        self._scripts = scripts
 
     def locate(self, asked: str | None, *, resume: bool) -> str | None:
         """The run folder, where the script or a flag decides it."""
-        folder = asked or (newest_run(self._home, self._script) if resume else None)
+        newest = (newest_run(self._home, script) for script in self._scripts if resume)
+        folder = asked or next(filter(None, newest), None)
         return str(Path(folder).expanduser().resolve()) if folder else None
 
     def checkpoints(self, folder: str) -> list[Path]:
