@@ -109,4 +109,4 @@ def _synthetic(
 
 
 # The two that learn, each with its number of epochs.
-LEARNERS = {"CNN": (cnn, 1), "transformer": (transformer, 1)}
+LEARNERS = {"CNN": (cnn, 2), "transformer": (transformer, 2)}

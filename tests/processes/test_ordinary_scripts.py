@@ -118,11 +118,15 @@ def test_output_keeps_its_bytes_and_its_stream_and_needs_no_newline(jobs):
         import os, sys, time
 
         sys.stdout.buffer.write(b"latin \xe9\r\n" + b"x" * 200_000 + b"\n")
+        while not open("out", "rb").read().endswith(b"x\n"):  # Or the next line could cut in.
+            time.sleep(0.01)
         print("1/2\r2/2", file=sys.stderr)
         print("loading", end="", file=sys.stderr)
         while not os.path.exists("go"):
             time.sleep(0.01)
         print(" done", file=sys.stderr)
+        while not open("err", "rb").read().endswith(b"done\n"):
+            time.sleep(0.01)
         print("the end", end="")
         sys.exit(3)
     """

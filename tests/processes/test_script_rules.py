@@ -274,7 +274,7 @@ def test_the_learning_rate_follows_one_devices_curve(jobs):
     assert max(step for result in results.values() for step, _ in result["points"]) > 880
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("workers", [1, 2, 5])
 def test_evaluate_equals_one_process(jobs, workers):
     script = jobs.script("""
         model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1)).double()

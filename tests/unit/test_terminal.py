@@ -48,7 +48,7 @@ def test_gpu_figures_follow_the_epoch_where_they_are_known():
     used = Resources(gpu_pct=81.6, vram_alloc=7 * 2**30, vram_total=6 * 2**30, vram_spill=2**30)
     epoch = r.Epoch(epoch=0, duration_s=2, metrics={}, samples=1, resources=used)
 
-    line = words.epoch_line(epoch, 1, None)
+    line = words.epoch_line(epoch, 1, None, "sample")
 
     assert line == "epoch 1/1  [2.0s]  VRAM 7.0/6.0 GiB (1.0 spilled)  GPU 82%"
 
@@ -124,7 +124,7 @@ def test_the_bar_leaves_a_prompt_alone(monkeypatch):
     monkeypatch.setattr("paceline._monitor.terminal._REDRAW_S", 0)
     with _on_a_terminal(monkeypatch) as lines:
         terminal = Terminal()
-        terminal.show(r.Started(workers=()))
+        terminal.show(r.Started(workers=(), unit="step"))
         fields = {"round": 1, "step": 1, "metrics": {}, "shares": ()}
         terminal.show(r.Round(epoch=0, trained=1, duration_s=1, **fields))
         print("-> loss.backward()", flush=True)

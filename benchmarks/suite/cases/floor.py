@@ -1,27 +1,29 @@
 """Cohorts in which the second worker has little to give, against the fast device alone.
 
 The slow worker is slowed by throw-away steps, so it keeps its core busy. The device alone has the
-machine to itself.
+machine to itself. Cores of one machine slow each other, as separate devices would not, so the table
+also gives the fast device's speed while the slow one runs beside it with no synchronisation.
 """
 
 from suite import paced, peers, workloads
-from suite.heat import Heat
-from suite.tables import Group, Row, at_least
+from suite.heat import IDEAL, Heat
+from suite.tables import Group, Results, Row, at_least, markdown, spread
 from suite.trial import Device
 
-SECONDS = 28
+SECONDS = 65
 
 _ALONE = "fast device alone"
 _COHORTS = {"CNN, 50:1": 50, "tiny model, 2.5:1": 2.5, "tiny model, 50:1": 50}
 
 
 def measure(heat: Heat) -> None:
-    tiny = workloads.tiny(heat.size(8000, 500))
+    tiny = workloads.tiny(heat.size(20_000, 500))
     for group, slowdown in _COHORTS.items():
-        workload = workloads.cnn() if group.startswith("CNN") else tiny
-        trial = heat.trial(workload, [Device(), Device(slowdown=slowdown)])
+        workload, epochs = (workloads.cnn(), 2) if group.startswith("CNN") else (tiny, 1)
+        trial = heat.trial(workload, [Device(), Device(slowdown=slowdown)], epochs=epochs)
         heat.run(group, _ALONE, peers.alone, trial)
         heat.paceline(group, trial)
+        heat.ideal(group, IDEAL[1], trial, seconds=3.0)
 
 
 def rows(records: list[dict]) -> list[Row]:
@@ -30,4 +32,13 @@ def rows(records: list[dict]) -> list[Row]:
 
 
 def details(records: list[dict]) -> str:
-    return ""
+    def beside(results: Results) -> float:
+        return results[paced.NAME]["speed"] / results[IDEAL[1]]["speeds"][0]
+
+    groups = {name: Group(records, name) for name in _COHORTS}
+    lines = [
+        [name, spread(group.each(beside), ".1%"), spread(group.value(paced.NAME, "busy"), ".1%")]
+        for name, group in groups.items()
+    ]
+    heading = ["Cohort", "Of the fast device beside the slow", "Of its workers' speeds in the run"]
+    return markdown(heading, lines)

@@ -3,6 +3,10 @@
 The workers' compute is real. Where there are more of them than cores they take turns, which slows
 their rounds as well as their steps; the table gives the number of rounds that came of that. DDP's
 loss is computed in one process, which averages one gradient for each worker at every step.
+
+DDP's best setting is the better of the script's rate and that rate scaled. Paceline is set against it
+with each of the two. One device gets a raised rate too, to show how much of the gain is only that the
+script's rate had room to rise.
 """
 
 import functools
@@ -16,11 +20,12 @@ from suite.tables import Group, Row, at_most, markdown, spread
 from suite.trial import Device
 from suite.workloads import LEARNERS
 
-SECONDS = 160
+SECONDS = 330
 COUNTS = (2, 4, 8)
 OUTERS = ("momentum", "average", "slowmo", "diloco")
 
 _ALONE, _DDP, _SCALED = "one device", "DDP", "DDP, lr x sqrt(N)"
+_ALONE_SCALED, _PACED_SCALED = "one device, lr x sqrt(2)", f"{paced.NAME}, lr x sqrt(N)"
 
 
 def measure(heat: Heat) -> None:
@@ -35,8 +40,12 @@ def measure(heat: Heat) -> None:
                 (group, _SCALED, functools.partial(peers.ddp_in_one_process, peers.scaled(trial))),
             ]
             if count == COUNTS[0]:
-                entries.insert(0, (group, _ALONE, functools.partial(peers.alone, trial)))
+                entries[:0] = [
+                    (group, _ALONE, functools.partial(peers.alone, trial)),
+                    (group, _ALONE_SCALED, functools.partial(peers.alone, peers.scaled(trial))),
+                ]
             heat.together(*entries)
+            heat.run(group, _PACED_SCALED, paced.cohort, peers.scaled(trial))
             heat.paceline(group, trial, variants)
 
 
@@ -49,14 +58,18 @@ def rows(records: list[dict]) -> list[Row]:
     for name in LEARNERS:
         for count in COUNTS:
             group = Group(records, _group(name, count))
-            case = f"Test loss, {_group(name, count)}"
-            against = functools.partial(group.ratio, paced.NAME, key="test_loss")
-            if count == COUNTS[-1]:
-                found.append(at_most(case, 1, "DDP's at the same learning rate", against(_DDP)))
-            else:
-                found.append(at_most(case, 1, "DDP's best", against(_best_ddp(group))))
-            if count == COUNTS[0]:
-                found.append(at_most(case, 1.02, "one device's", against(_ALONE)))
+            for ours, same, rate in (
+                (paced.NAME, _DDP, ""),
+                (_PACED_SCALED, _SCALED, ", lr x sqrt(N)"),
+            ):
+                case = f"Test loss, {_group(name, count)}{rate}"
+                against = functools.partial(group.ratio, ours, key="test_loss")
+                if count == COUNTS[-1]:
+                    found.append(at_most(case, 1, "DDP's at the same learning rate", against(same)))
+                else:
+                    found.append(at_most(case, 1, "DDP's best", against(_best_ddp(group))))
+                if count == COUNTS[0]:
+                    found.append(at_most(case, 1.02, "one device's", against(_ALONE)))
     return found
 
 

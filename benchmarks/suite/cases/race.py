@@ -1,7 +1,7 @@
 """Two workers at 2.5:1, with real compute, against every peer.
 
 The slow worker does 1.5 throw-away steps on a second model for each real one. The ideal is measured
-just before and after Paceline's runs. Peers that average do so every 20 steps. For DDP's matched
+just before and after Paceline's run. Peers that average do so every 20 steps. For DDP's matched
 batches, step time is measured at two batch sizes, and the usual total is split to even it out.
 
 For the time to a test loss, the goal is the final loss of the fast device alone, with its schedule
@@ -25,13 +25,12 @@ from suite.training import Learner, endless
 from suite.trial import Device, Result, Trial
 from suite.workloads import LEARNERS
 
-SECONDS = 180
+SECONDS = 360
 SLOWDOWN = 2.5
 GOAL_SHARE = 0.8
-VARIANTS = ({}, {"policy": "async"})
 GOAL = f"fast device alone, {GOAL_SHARE:.0%} of the samples"
 
-_UNSYNCHRONISED_S = 2.0
+_UNSYNCHRONISED_S = 3.0
 _PROBE_STEPS = 15
 
 
@@ -42,8 +41,10 @@ def measure(heat: Heat) -> None:
         scaled = peers.scaled(trial)
         heat.run(group, GOAL, peers.alone, replace(trial, epochs=GOAL_SHARE * epochs))
         heat.ideal(group, IDEAL[0], trial, _UNSYNCHRONISED_S)
-        heat.paceline(group, trial, VARIANTS)
+        heat.paceline(group, trial)
         heat.ideal(group, IDEAL[1], trial, _UNSYNCHRONISED_S)
+        heat.run(group, f"{paced.NAME}, lr x sqrt(2)", paced.cohort, scaled)
+        heat.paceline(group, trial, [{"policy": "async"}])
         heat.run(group, "DDP, lr x sqrt(2), matched batches", _matched_ddp, scaled)
         heat.run(group, "DDP, lr x sqrt(2)", peers.ddp, scaled)
         heat.run(group, "DDP", peers.ddp, trial)
