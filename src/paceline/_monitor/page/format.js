@@ -38,6 +38,14 @@ const durationText = ifMeasured((seconds) => {
   return `${Math.floor(minutes / 60)}h ${twoDigits(minutes % 60)}m`;
 });
 
+/** For a module's time, which may be far below a millisecond. */
+const briefTimeText = ifMeasured((seconds) => {
+  const [scale, unit] = seconds >= 1 ? [1, "s"] : seconds >= 1e-3 ? [1e3, "ms"] : [1e6, "µs"];
+  return `${Number((seconds * scale).toPrecision(seconds * scale >= 100 ? 3 : 2))} ${unit}`;
+});
+
+const joinSome = (parts, separator) => parts.filter(Boolean).join(separator);
+
 const pluralOf = (noun) => (noun === "batch" ? "batches" : `${noun}s`);
 
 const pluralText = (count, noun) => `${countText(count)} ${count === 1 ? noun : pluralOf(noun)}`;
