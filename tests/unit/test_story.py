@@ -162,3 +162,10 @@ def test_the_bottleneck_is_the_current_one(first, second, sentence):
     now = [r.Vitals(0, (first,), Resources()), r.Vitals(1, (second,), Resources())] * 12
 
     assert sentence in bottleneck(story_of(enumerate(entered + long_ago + now)))
+
+
+def test_a_worker_that_is_alone_is_not_said_to_exchange():
+    vitals = r.Vitals(0, ({"exchange": 3, "training": 7},), Resources())
+    story = story_of(enumerate([r.Entered(Worker(0, "box", 0)), vitals]))
+
+    assert bottleneck(story) == "Committing weights is the bottleneck: it takes 30% of the time."

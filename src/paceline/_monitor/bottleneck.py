@@ -50,7 +50,8 @@ def bottleneck(story: Story) -> str:
             f"waits least, because it is mostly {_DOING[doing]}."
         )
     what = {
-        "exchange": "Exchanging weights",
+        # A worker that is alone sends nothing, but still checks, copies and saves its weights.
+        "exchange": "Exchanging weights" if len(tallies) > 1 else "Committing weights",
         "evaluating": "Evaluation",
         "script": "The script's code between epochs",
     }
