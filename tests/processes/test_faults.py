@@ -244,6 +244,24 @@ def test_a_joiner_with_another_job_is_refused_and_a_joiner_can_leave(jobs):
     assert job.records("alert", kind="lost") == []
 
 
+def test_join_kills_its_frozen_worker_after_the_run_and_spares_the_one_that_finished(jobs):
+    epilogue = "import os, time\nwhile os.path.exists('linger'): time.sleep(0.05)"
+    job = jobs.run(1, *SHORT_TIMEOUT, jobs.script(HELD))
+    job.wait_for_work(0)
+    jobs.touch("linger")
+    script = jobs.script(f"{HELD}\n{epilogue}", "lingers.py")
+    joiner = jobs.paceline("join", "--devices", "cpu,cpu", "run", script)
+    job.wait_for_work(1, 2)
+    os.kill(job.pid(1), signal.SIGSTOP)
+    jobs.touch("go")
+
+    job.finish()
+    joiner.wait_for(lambda: "ended without rank 1" in joiner.err, "the frozen worker's end")
+    (jobs.home / "linger").unlink()
+    assert "rank 2" not in joiner.finish().err
+    assert_exactly_once(job.results() | joiner.results())
+
+
 def test_max_restarts_respawns_the_dead_under_their_rank(jobs):
     job = jobs.run(2, "--max-restarts", "1", jobs.script(HELD))
     job.wait_for_work(0, 1)

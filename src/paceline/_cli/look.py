@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 
 from paceline._folder import is_live
@@ -15,7 +14,7 @@ from paceline._monitor import exports, words
 from paceline._monitor.boards import write_events
 from paceline._monitor.log import NEWER, LogReader
 from paceline._monitor.screen import screen
-from paceline._monitor.status import Status, status_of
+from paceline._monitor.status import Status, read_status, status_of
 from paceline._monitor.story import Story
 from paceline._monitor.terminal import Terminal
 from paceline._monitor.trace import trace
@@ -77,8 +76,7 @@ def status(
     """Say where a run stands: its phase, its workers and its progress."""
     if address_in(target) or token_file:
         with calling(target, token_file) as call:
-            answer = json.loads(call.ask(Inquire(), Answer).status_json)
-        found = msgspec.convert(answer, Status, strict=False)
+            found = read_status(call.ask(Inquire(), Answer).status_json)
     else:
         live = is_live(Path(target))  # First: a run that ends meanwhile has then logged its end.
         found = status_of(_read(Path(target))[1], live=live)

@@ -8,6 +8,8 @@ from msgspec import Struct
 from paceline._launch.bootstrap import Failure
 from paceline._monitor.terminal import Terminal
 
+EXIT_GRACE_S = 10.0  # From the end of a run, for the workers that did not finish it to exit.
+
 
 class WorkerExit(Struct, frozen=True, tag=True):
     rank: int

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from paceline._folder import find_door
 from paceline._launch import admission, outpost
 from paceline._launch.children import Children
-from paceline._launch.fleet import Obituaries, WorkerExit
+from paceline._launch.fleet import EXIT_GRACE_S, Obituaries, WorkerExit
+from paceline._launch.lookout import Lookout
 from paceline._launch.mailbox import Mailbox, Signal
 from paceline._launch.output import chorus
 from paceline._launch.request import Launch
@@ -101,8 +102,14 @@ def join(call: Call, launch: Launch, terminal: Terminal) -> int:
     terminal.say(f"paceline: joining {call.target} as rank {', '.join(map(str, ranks))}")
     mailbox, obituaries = Mailbox(), Obituaries(terminal)
     exits: list[WorkerExit] = []
+    killed: set[int] = set()
     interrupt = None
-    with mailbox.receiving_signals(), chorus.sparing_echoes(), Children() as children:
+    with (
+        mailbox.receiving_signals(),
+        chorus.sparing_echoes(),
+        Children() as children,
+        contextlib.closing(Lookout(door)) as lookout,
+    ):
         workers = Workers(
             launch, door, children, mailbox.post, first_rank=ranks[0], outpost=call.outpost
         )
@@ -111,6 +118,10 @@ def join(call: Call, launch: Launch, terminal: Terminal) -> int:
         while workers.running:
             workers.tend()
             chorus.tend()
+            for rank in (lookout.left_behind(EXIT_GRACE_S) & workers.running.keys()) - killed:
+                terminal.warn(f"warning: the run has ended without rank {rank}, so it is killed")
+                workers.kill(rank)
+                killed.add(rank)
             match mailbox.next():
                 case WorkerExit() as ended:
                     workers.forget(ended)

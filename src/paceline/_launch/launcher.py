@@ -12,7 +12,7 @@ from pathlib import Path
 from paceline._coordinator.events import Exited, Halt, Trouble
 from paceline._folder import TOKEN, RunFolder, checkpoints_in
 from paceline._launch.children import Children, describe_exit
-from paceline._launch.fleet import Fleet, Obituaries, WorkerExit
+from paceline._launch.fleet import EXIT_GRACE_S, Fleet, Obituaries, WorkerExit
 from paceline._launch.hosts import Hosts
 from paceline._launch.keeper import CoordinatorExit, Keeper
 from paceline._launch.mailbox import Mailbox, News, Signal
@@ -34,7 +34,6 @@ from paceline._protocol.settings import Settings, parse_settings
 from paceline._protocol.ticket import Address, Muster
 
 _RESTARTS_IN_A_ROW = 5  # Of the coordinator, with no round or epoch between them.
-_EXIT_GRACE_S = 10.0  # For workers to exit after a run has failed.
 _PAUSE_S = 1.0  # A longer gap in the main loop means that the launcher itself was suspended.
 _QUESTIONS = frozenset({"-h", "--help", "--version"})  # A script answers these, and does not train.
 
@@ -147,7 +146,7 @@ class _Launcher:
             self._watch()
         finally:
             self._workers.close()
-            self._keeper.close(patience_s=0.0 if self._abrupt else _EXIT_GRACE_S)
+            self._keeper.close(patience_s=0.0 if self._abrupt else EXIT_GRACE_S)
         return self._ended or self._explain_missing_verdict()
 
     def _begin(self) -> None:
@@ -236,7 +235,7 @@ class _Launcher:
 
     def _end(self, ended: r.Ended) -> None:
         self._ended = self._verdict = ended
-        self._kill_at = time.monotonic() + _EXIT_GRACE_S
+        self._kill_at = time.monotonic() + EXIT_GRACE_S
         for rank in self._workers.running:
             if rank not in self._members and rank not in self._leaving:
                 self._workers.kill(rank)
@@ -313,7 +312,7 @@ class _Launcher:
         )
         self._keeper.start(muster, self._folder, self._dashboard)
         self._greeting_deadline = time.monotonic() + min(
-            self._settings.heartbeat_timeout, _EXIT_GRACE_S
+            self._settings.heartbeat_timeout, EXIT_GRACE_S
         )
         for ended in self._exits:
             if any((w.rank, w.pid) == (ended.rank, ended.pid) for w in muster.former):

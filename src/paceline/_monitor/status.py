@@ -1,9 +1,10 @@
 """Where a run stands: the head of the page, and the answer of `paceline status`."""
 
+import json
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
 from paceline._monitor.bottleneck import bottleneck
 from paceline._monitor.story import Story
@@ -87,6 +88,11 @@ def status_of(story: Story, *, live: bool) -> Status:
         checkpoint=story.checkpoint.path if story.checkpoint else None,
         members=tuple(members),
     )
+
+
+def read_status(text: str) -> Status:
+    """From the JSON that a live run answers with."""
+    return convert(json.loads(text), Status, strict=False)
 
 
 def _phase(story: Story, live: bool) -> Phase:

@@ -43,6 +43,7 @@ class Station:
         self._folder: RunFolder | None = None
         self._recorder: Recorder | None = None
         self._dashboard_was_asked_for = False
+        self._inquirers: set[int] = set()  # Those whose links stay open also hear of the end.
         if folder:
             self._decide(self._claim(folder, resume=True, again=True))
             self._serve(dashboard)
@@ -66,8 +67,17 @@ class Station:
             case e.Received(message=Describe(dashboard=address)):
                 self._serve(address)
             case e.Received(link, Inquire()):
+                if not self.ended:
+                    self._inquirers.add(link)
                 return [e.Send(link, Answer(self._status()))]
-        return [self._with_flags(effect) for effect in self._decide(event)]
+            case e.Closed(link):
+                self._inquirers.discard(link)
+        effects = [self._with_flags(effect) for effect in self._decide(event)]
+        if self._inquirers and self.ended:
+            answer = Answer(self._status())
+            effects += [e.Send(link, answer) for link in self._inquirers]
+            self._inquirers.clear()
+        return effects
 
     def close(self) -> None:
         if self._recorder:
