@@ -11,11 +11,11 @@ import typer
 from paceline._folder import is_live
 from paceline._launch.join import address_in, calling
 from paceline._monitor import exports, words
-from paceline._monitor.boards import write_events
 from paceline._monitor.log import NEWER, LogReader
 from paceline._monitor.screen import screen
 from paceline._monitor.status import Status, read_status, status_of
 from paceline._monitor.story import Story
+from paceline._monitor.tensorboard import write_events
 from paceline._monitor.terminal import Terminal
 from paceline._monitor.trace import trace
 from paceline._protocol.errors import UsageError
