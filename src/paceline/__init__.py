@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from paceline._training.fit import fit
     from paceline._training.run import Run
 
+del TYPE_CHECKING
+
 __all__ = [
     "Cluster",
     "Coordinator",
