@@ -14,8 +14,8 @@ from paceline._launch import lookup, outpost
 from paceline._launch import orders as o
 from paceline._launch.children import Children
 from paceline._launch.devices import Device
+from paceline._launch.echoes import Channel
 from paceline._launch.fleet import WorkerExit
-from paceline._launch.output import Channel
 from paceline._launch.request import Launch
 from paceline._launch.workers import Workers
 from paceline._protocol.errors import RunFailed
@@ -26,7 +26,7 @@ _POLL_S = 0.5
 _MAX_UNSENT = 64  # Pieces of output. Beyond it the worker waits, as it would on a full pipe.
 
 
-class Errand(Struct, frozen=True, kw_only=True):
+class Assignment(Struct, frozen=True, kw_only=True):
     approach: o.Approach
     rank: int
     joiner: bool
@@ -53,8 +53,8 @@ class PacelineWorker:
         return socket.gethostname()
 
     def start(self, encoded: bytes) -> None:
-        errand = msgspec.msgpack.decode(encoded, type=Errand)
-        home, script = Path(os.fsdecode(errand.home)), os.fsdecode(errand.script)
+        assignment = msgspec.msgpack.decode(encoded, type=Assignment)
+        home, script = Path(os.fsdecode(assignment.home)), os.fsdecode(assignment.script)
         # Failing that, the actor is already in its copy of the Ray job's working_dir.
         if home.is_dir() and not lookup.obstacle(script, home):
             os.chdir(home)
@@ -66,7 +66,7 @@ class PacelineWorker:
             self._reports.put(o.Unfit("script", text))
             return
         try:
-            self._start(errand, script)
+            self._start(assignment, script)
         except RunFailed as error:
             text = f"{error}; give --listen an address and a port that it can reach"
             self._reports.put(o.Unfit("listen", text))
@@ -87,26 +87,28 @@ class PacelineWorker:
                     self._stack.close()
         return msgspec.msgpack.encode(reports)
 
-    def _start(self, errand: Errand, script: str) -> None:
-        os.environ.update(errand.env)
-        gpu = os.environ.get("CUDA_VISIBLE_DEVICES") if errand.gpu else None
+    def _start(self, assignment: Assignment, script: str) -> None:
+        os.environ.update(assignment.env)
+        gpu = os.environ.get("CUDA_VISIBLE_DEVICES") if assignment.gpu else None
         device = Device(f"cuda:{gpu if gpu.isdecimal() else 0}", gpu) if gpu else Device("cpu")
-        arguments = tuple(map(os.fsdecode, errand.arguments))
-        launch = Launch(script, arguments, (device,), errand.flags, errand.dir, errand.resume)
-        addresses, secret = outpost.candidates(errand.approach), errand.approach.secret
-        relayed = outpost.relayed(addresses, secret, self.host(), errand.flags)
+        arguments = tuple(map(os.fsdecode, assignment.arguments))
+        launch = Launch(
+            script, arguments, (device,), assignment.flags, assignment.dir, assignment.resume
+        )
+        addresses, secret = outpost.candidates(assignment.approach), assignment.approach.secret
+        relayed = outpost.relayed(addresses, secret, self.host(), assignment.flags)
         door, post = self._stack.enter_context(relayed)
         self._workers = workers = Workers(
             launch,
             door,
             self._stack.enter_context(Children()),
             self._reports.put,
-            first_rank=errand.rank,
+            first_rank=assignment.rank,
             outpost=post,
             write=self._write,
         )
-        workers.start(errand.rank, joiner=errand.joiner)
-        self._reports.put(o.Spawned(errand.rank, workers.running[errand.rank]))
+        workers.start(assignment.rank, joiner=assignment.joiner)
+        self._reports.put(o.Spawned(assignment.rank, workers.running[assignment.rank]))
 
     def _write(self, channel: Channel, data: bytes) -> None:
         self._room.acquire()

@@ -14,20 +14,18 @@ import ray
 from msgspec.structs import replace
 from ray.exceptions import RayError
 
-from paceline._engines.actor import Errand, PacelineWorker, Report
+from paceline._engines.actor import Assignment, PacelineWorker, Report
 from paceline._launch import orders as o
 from paceline._launch import output
-from paceline._launch.bootstrap import Failure
-from paceline._launch.fleet import WorkerExit
-from paceline._launch.request import Launch
+from paceline._launch.fleet import WorkerExit, never_started
+from paceline._launch.request import Launch, handed_on
 from paceline._monitor.terminal import Terminal
-from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, RunFailed
+from paceline._protocol.errors import RunFailed
 from paceline._protocol.settings import parse_settings
 
 _POLL_S = 0.2
 _ANSWER_S = 10.0  # To an order to kill.
 _PATIENT_S = 15.0  # After this the user is told why nothing happens.
-_HANDED_ON = ("PACELINE_DIR", "PACELINE_RESUME")
 
 
 class Actors:
@@ -43,7 +41,7 @@ class Actors:
         count: int,
         gpu: bool,
     ) -> None:
-        self._errand = Errand(
+        self._assignment = Assignment(
             approach=approach,
             rank=0,
             joiner=False,
@@ -54,7 +52,7 @@ class Actors:
             flags=dict(launch.flags),
             dir=launch.dir,
             resume=launch.resume,
-            env={name: os.environ[name] for name in _HANDED_ON if name in os.environ},
+            env=handed_on(),
         )
         self._post = post
         self._terminal = terminal
@@ -76,7 +74,7 @@ class Actors:
         placed, count = sum(actor.host is not None for actor in self._spare), len(self._spare)
         if placed == count:
             return count
-        needs = "a GPU and a CPU" if self._errand.gpu else "a CPU"
+        needs = "a GPU and a CPU" if self._assignment.gpu else "a CPU"
         state = f"Ray has placed {placed} of {count} workers, each of which needs {needs}"
         waited_s = time.monotonic() - self._since
         if waited_s > self._timeout_s:
@@ -90,9 +88,9 @@ class Actors:
         return None
 
     def start(self, rank: int, *, joiner: bool) -> None:
-        actor = self._spare.pop(0) if self._spare else _Actor(self._errand.gpu, self._post)
+        actor = self._spare.pop(0) if self._spare else _Actor(self._assignment.gpu, self._post)
         self._actors[rank] = actor
-        actor.assign(replace(self._errand, rank=rank, joiner=joiner))
+        actor.assign(replace(self._assignment, rank=rank, joiner=joiner))
 
     def forget(self, ended: WorkerExit) -> None:
         self._actors.pop(ended.rank, None)
@@ -118,14 +116,14 @@ class _Abandoned(Exception):
 
 
 class _Actor:
-    """Its thread waits for a place and an errand, and then follows the worker to its exit."""
+    """Its thread waits for a place and an assignment, and then follows the worker to its exit."""
 
     def __init__(self, gpu: bool, post: Callable[[WorkerExit], None]) -> None:
         self.host: str | None = None
         self.pid = 0
         self.death: str | None = None
         self._post = post
-        self._errand: Errand | None = None
+        self._assignment: Assignment | None = None
         self._assigned = threading.Event()
         self._killed_at: float | None = None
         remote: Any = ray.remote(PacelineWorker)
@@ -133,8 +131,8 @@ class _Actor:
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
 
-    def assign(self, errand: Errand) -> None:
-        self._errand = errand
+    def assign(self, assignment: Assignment) -> None:
+        self._assignment = assignment
         self._assigned.set()
 
     def kill(self) -> None:
@@ -146,8 +144,8 @@ class _Actor:
         try:
             self.host = self._get(self._handle.host.remote(), patience_s=0.0)
             self._assigned.wait()
-            if self._errand:
-                ended = self._follow(self._errand)
+            if self._assignment:
+                ended = self._follow(self._assignment)
         except RayError as error:
             self.death = str(error).strip().rpartition("\n")[2][:300]
             how = f"lost its Ray actor on {self.host}" if self.host else "got no Ray actor"
@@ -156,11 +154,11 @@ class _Actor:
         with contextlib.suppress(RayError):
             ray.kill(self._handle)  # Its place may be the only one for its successor.
         self._assigned.wait()
-        if self._errand:
-            self._post(ended or WorkerExit(self._errand.rank, self.pid, -signal.SIGHUP, how))
+        if self._assignment:
+            self._post(ended or WorkerExit(self._assignment.rank, self.pid, -signal.SIGHUP, how))
 
-    def _follow(self, errand: Errand) -> WorkerExit:
-        self._get(self._handle.start.remote(msgspec.msgpack.encode(errand)))
+    def _follow(self, assignment: Assignment) -> WorkerExit:
+        self._get(self._handle.start.remote(msgspec.msgpack.encode(assignment)))
         while True:
             encoded = self._get(self._handle.reports.remote(self._killed_at is not None))
             for report in msgspec.msgpack.decode(encoded, type=list[Report]):
@@ -171,9 +169,7 @@ class _Actor:
                         output.write(channel, data)
                     case o.Unfit():
                         text = f"the Ray node {self.host} {report.text}"
-                        code = FAILED_STATUS if errand.joiner else USAGE_STATUS
-                        failure = Failure("usage", text, text)
-                        return WorkerExit(errand.rank, 0, code, "could not start", failure)
+                        return never_started(assignment.rank, text, joiner=assignment.joiner)
                     case WorkerExit():
                         return report
 

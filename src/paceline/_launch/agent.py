@@ -18,12 +18,11 @@ import psutil
 
 from paceline._launch import lookup, outpost, reaper, shell
 from paceline._launch import orders as o
-from paceline._launch.bootstrap import Failure
 from paceline._launch.children import Children
-from paceline._launch.fleet import WorkerExit
+from paceline._launch.fleet import WorkerExit, never_started
 from paceline._launch.request import Launch
 from paceline._launch.workers import Workers
-from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, RunFailed, UsageError
+from paceline._protocol.errors import RunFailed, UsageError
 from paceline._transport import pipe
 
 _BEAT_S = 1.0
@@ -121,9 +120,7 @@ class _Agent:
             self._reports.send(o.Spawned(order.rank, self._workers.running[order.rank]))
             return
         text = f"{self._assignment.host} {self._unreachable}"
-        code = FAILED_STATUS if order.joiner else USAGE_STATUS
-        failure = Failure("usage", text, text)
-        self._reports.send(WorkerExit(order.rank, 0, code, "could not start", failure))
+        self._reports.send(never_started(order.rank, text, joiner=order.joiner))
 
     def _connect(self, first_rank: int) -> None:
         """Not before the first order, because only then is there a coordinator."""

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from paceline._launch.bootstrap import Failure
 from paceline._monitor.terminal import Terminal
+from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS
 
 EXIT_GRACE_S = 10.0  # From the end of a run, for the workers that did not finish it to exit.
 
@@ -18,6 +19,12 @@ class WorkerExit(Struct, frozen=True, tag=True):
     how: str  # As in "rank 3 was killed by SIGKILL".
     failure: Failure | None = None
     undead: bool = False  # Its process is still there, and will never be heard from again.
+
+
+def never_started(rank: int, why: str, *, joiner: bool) -> WorkerExit:
+    """For a worker whose host is not fit to run it."""
+    code = FAILED_STATUS if joiner else USAGE_STATUS
+    return WorkerExit(rank, 0, code, "could not start", Failure("usage", why, why))
 
 
 class Fleet(Protocol):

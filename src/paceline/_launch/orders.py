@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from paceline._launch.echoes import Channel
 from paceline._launch.fleet import WorkerExit
-from paceline._launch.output import Channel
 
 
 class _Word(Struct, frozen=True, tag=True):

@@ -13,8 +13,6 @@ from typing import IO
 from paceline._launch.echoes import Channel, Echoes, Line
 from paceline._monitor.screen import screen
 
-__all__ = ["Channel", "chorus", "copy_lines", "prefix_for", "write"]
-
 _MAX_LINE_BYTES = 2**16
 _UNFINISHED_S = 1.0  # How long the start of a line waits for its end.
 _PREFIX = re.compile(rb"\[(?:.*?:)??(\d+)\] ")

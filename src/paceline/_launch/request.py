@@ -1,5 +1,6 @@
 """What a command line, or a call of `paceline.launch`, has asked for."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -28,3 +29,9 @@ class Launch:
     def command(self) -> list[str]:
         """What would follow `python`."""
         return [*as_words(self.script), *self.arguments]
+
+
+def handed_on() -> dict[str, str]:
+    """The part of the request that is in the environment, for workers on other hosts."""
+    names = ("PACELINE_DIR", "PACELINE_RESUME")
+    return {name: os.environ[name] for name in names if name in os.environ}

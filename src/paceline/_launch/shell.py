@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from paceline._cluster.spec import Cluster, Host, Ssh, where
 from paceline._launch.children import Children, describe_exit
+from paceline._launch.request import handed_on
 from paceline._protocol.errors import PacelineError
 from paceline._protocol.messages import VERSION
 from paceline._transport import pipe
@@ -29,7 +30,6 @@ _MARK = "PACELINE-"
 _SSH_FAILED = 255
 _EXIT_S = 3.0
 _MAX_LINE_BYTES = 4096
-_HANDED_ON = ("PACELINE_DIR", "PACELINE_RESUME")
 
 
 class HostError(PacelineError):
@@ -103,8 +103,7 @@ class Shell:
             raise HostError(f"cannot run ssh: {error.strerror}", "install OpenSSH") from None
         self._listener = threading.Thread(target=self._collect_complaints, daemon=True)
         self._listener.start()
-        handed_on = {name: os.environ[name] for name in _HANDED_ON if name in os.environ}
-        env = handed_on | cluster.env | host.env
+        env = handed_on() | cluster.env | host.env
         self._send(os.fsencode(_script(host, env, module, self.tunnel)))
 
     def await_greeting(self) -> None:

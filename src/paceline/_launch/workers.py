@@ -18,6 +18,7 @@ from paceline._launch.admission import TOKEN_VARIABLE
 from paceline._launch.bootstrap import Failure
 from paceline._launch.children import Children, Process, describe_exit
 from paceline._launch.devices import Device
+from paceline._launch.echoes import Channel
 from paceline._launch.fleet import WorkerExit
 from paceline._launch.request import Launch
 from paceline._protocol.errors import FAILED_STATUS
@@ -39,7 +40,7 @@ class Workers:
         *,
         first_rank: int = 0,
         outpost: Outpost | None = None,
-        write: Callable[[output.Channel, bytes], None] = output.write,
+        write: Callable[[Channel, bytes], None] = output.write,
     ) -> None:
         self._launch = launch
         self._door = door
@@ -116,7 +117,7 @@ class Workers:
 
     def _watch(self, rank: int, process: Process, report: IO[bytes]) -> None:
         prefix = output.prefix_for(rank, self._outpost.host if self._outpost else None)
-        sources: dict[output.Channel, IO[bytes] | None] = {
+        sources: dict[Channel, IO[bytes] | None] = {
             "stdout": process.stdout,
             "stderr": process.stderr,
         }
