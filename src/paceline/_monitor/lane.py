@@ -7,7 +7,7 @@ from msgspec import Struct
 from paceline._protocol.vitals import Slice
 
 # Pulses take varying times to arrive. A gap between two that is shorter than this is only that.
-_JITTER_S = 0.25
+JITTER_S = 0.25
 
 
 class Block(Struct, array_like=True):
@@ -28,7 +28,7 @@ class Lane(Struct):
     def add(self, slices: Sequence[Slice], now: float, capacity: int) -> None:
         """The slices end at about `now`."""
         at = now - sum(sum(each.values()) for each in slices)
-        if self.blocks and at < self.blocks[-1].end + _JITTER_S:
+        if self.blocks and at < self.blocks[-1].end + JITTER_S:
             at = self.blocks[-1].end
         for each in slices:
             end = at + sum(each.values())

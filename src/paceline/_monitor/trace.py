@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from paceline._monitor.lane import JITTER_S
 from paceline._monitor.story import Story
 from paceline._protocol import records as r
 
@@ -15,7 +16,7 @@ _NAMES = {
     "evaluating": "evaluating",
     "script": "script",
 }
-_JITTER_US = 250_000  # As in a lane.
+_JITTER_US = round(JITTER_S * 1e6)
 
 
 def trace(records: Iterable[tuple[r.Record, float]], story: Story) -> Iterator[str]:

@@ -43,8 +43,10 @@ class Desk:
         if self._terminal is None:
             return
         if dashboard is not None:
-            serving = self.recorder.serve(dashboard, secrets.token_bytes(32))
-            self._terminal.show(serving) if serving else self._pass_on_troubles()
+            if serving := self.recorder.serve(dashboard, secrets.token_bytes(32)):
+                self._terminal.show(serving)
+            else:
+                self._pass_on_troubles()
         self._pulses.start()
 
     def add(self, record: r.Record) -> None:

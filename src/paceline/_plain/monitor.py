@@ -66,9 +66,9 @@ class Monitor(Watching):
         summary: bool = True,
     ) -> None:
         super().__init__(rollup)
-        epochs = _count("epochs", epochs, least=1)
-        steps_per_epoch = _count("steps_per_epoch", steps_per_epoch, least=1)
-        first_epoch = _count("first_epoch", first_epoch, least=0)
+        epochs = arguments.optional_count("epochs", epochs, least=1)
+        steps_per_epoch = arguments.optional_count("steps_per_epoch", steps_per_epoch, least=1)
+        first_epoch = arguments.optional_count("first_epoch", first_epoch, least=0)
         dashboard = parse_settings({"dashboard": dashboard}).dashboard
         folder = _folder(dir, save=save, resume=resume)
         self._closed = False
@@ -212,10 +212,6 @@ def _rank() -> int:
         return dist.get_rank()
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else 0
-
-
-def _count(name: str, value: object, least: int) -> int | None:
-    return None if value is None else arguments.count(name, value, least)
 
 
 def _folder(given: object, *, save: bool, resume: bool) -> Path | None:

@@ -26,13 +26,12 @@ from paceline._transport import frames, pipe
 from paceline._transport.depot import Depot
 from paceline._transport.gate import Gate
 from paceline._transport.station import Station
+from paceline._transport.streams import HANDSHAKE_S, MAX_STRANGERS
 
 FromLauncher = e.Exited | e.Halt | e.Trouble
 
 _TICK_S = 0.1
-_HANDSHAKE_S = 10.0
 _LAST_WORDS_S = 2.0
-_MAX_STRANGERS = 256
 _MAX_UNSENT_BYTES = 2 * frames.MAX_FRAME_BYTES
 _MAX_UNREAD_RECORDS = 10_000
 
@@ -49,7 +48,7 @@ class _Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._socket = transport.get_extra_info("socket")
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._deadline = asyncio.get_running_loop().call_later(_HANDSHAKE_S, self.close)
+        self._deadline = asyncio.get_running_loop().call_later(HANDSHAKE_S, self.close)
         self._transport.write(self._handshake.challenge)
         self._server.meet(self._link, self)
 
@@ -85,7 +84,7 @@ class _Connection(asyncio.Protocol):
     def close(self) -> None:
         self._transport.close()
         # A frozen peer never takes what is left to send.
-        self._deadline = asyncio.get_running_loop().call_later(_HANDSHAKE_S, self._transport.abort)
+        self._deadline = asyncio.get_running_loop().call_later(HANDSHAKE_S, self._transport.abort)
 
     def _shake_hands(self, data: bytes) -> bytes:
         """Return whatever follows the handshake."""
@@ -152,7 +151,7 @@ class Server:
 
     def meet(self, link: int, connection: _Connection) -> None:
         self._strangers[link] = connection
-        if len(self._strangers) > _MAX_STRANGERS:
+        if len(self._strangers) > MAX_STRANGERS:
             self._strangers.pop(next(iter(self._strangers))).close()
 
     def trust(self, link: int) -> None:

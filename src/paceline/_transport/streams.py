@@ -19,7 +19,7 @@ HANDSHAKE_S = 10.0
 # All that a link can do wrong. A timeout and a TLS error are both an `OSError`.
 BROKEN = (OSError, EOFError, PeerError)
 
-_MAX_STRANGERS = 256
+MAX_STRANGERS = 256
 _LINGER_S = 30.0
 
 _T = TypeVar("_T")
@@ -143,7 +143,7 @@ class Porter:
         task = asyncio.current_task()
         assert task is not None
         self._strangers[task] = None
-        if len(self._strangers) > _MAX_STRANGERS:
+        if len(self._strangers) > MAX_STRANGERS:
             del self._strangers[oldest := next(iter(self._strangers))]
             oldest.cancel()
         deadline = asyncio.get_running_loop().call_later(HANDSHAKE_S, task.cancel)
