@@ -86,6 +86,14 @@ def test_the_drift_guard_beats_the_overhead_target(guard):
     assert (max(windows(world)) < 2) if guard else (max(windows(world)) > 20)
 
 
+def test_drift_is_forgotten_once_there_is_none_to_measure():
+    script = Script(drift=lambda worker: 0.06 + worker.now / 1000 if worker.now < 5 else None)
+    world = World(make_job(12_000), 2, script, exchange_s=0.5).run()
+
+    assert any(r.reason and r.reason.startswith("held") for r in world.of(records.Round))
+    assert max(windows(world)) > 10 and world.alerts("drift") == []
+
+
 def test_drift_that_rises_but_stays_small_holds_nothing():
     script = Script(drift=lambda worker: worker.now / 10_000)
     world = World(make_job(12_000), 2, script, exchange_s=0.5).run()

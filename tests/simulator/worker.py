@@ -203,9 +203,9 @@ class SimWorker:
             scored += len(chunk)
             sums = {"val": Sum(float(sum(batch**2 for batch in chunk)), float(len(chunk)))}
             self.send(m.Ask(key, batches, done=reply.start, sums=sums))
-        assert reply.means == {"val": sum(batch**2 for batch in range(batches)) / batches}
+        assert reply.metrics == {"val": sum(batch**2 for batch in range(batches)) / batches}
         self.evaluated.append(scored)
-        return reply.means
+        return reply.metrics
 
     def _meet(self, awaits, metrics=None):
         edited = self.module != self.model

@@ -1,8 +1,8 @@
 """Two equal workers with real compute, on two hosts that are joined by 100 Mbit/s each way.
 
 The hosts are network namespaces, and `tc` shapes the link with a token bucket and no added delay.
-The model is the CNN with four times the hidden units. DDP takes the same time for every step, so its
-speed comes from a short run over the link, and its test loss from the whole run in one process.
+The model is the CNN with four times the hidden units. DDP takes the same time for every step, so
+its speed comes from a short run over the link, and its test loss from the whole run in one process.
 """
 
 import functools

@@ -4,9 +4,9 @@ The workers' compute is real. Where there are more of them than cores they take 
 their rounds as well as their steps; the table gives the number of rounds that came of that. DDP's
 loss is computed in one process, which averages one gradient for each worker at every step.
 
-DDP's best setting is the better of the script's rate and that rate scaled. Paceline is set against it
-with each of the two. One device gets a raised rate too, to show how much of the gain is only that the
-script's rate had room to rise.
+DDP's best setting is the better of the script's rate and that rate scaled. Paceline is set against
+it with each of the two. One device gets a raised rate too, to show how much of the gain is only
+that the script's rate had room to rise.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""What goes into the coordinator and what comes out. A link is a number that the shell picks."""
+"""What goes into the coordinator and what comes out. A link is a number that the station picks."""
 
 from msgspec import Struct
 
@@ -20,7 +20,7 @@ class Closed(_Event, frozen=True):
 
 
 class Housed(_Event, frozen=True):
-    """The shell has claimed the run folder. This comes before the first `Hello`."""
+    """The station has claimed the run folder. This comes before the first `Hello`."""
 
     folder: str
 
@@ -41,14 +41,14 @@ class Halt(_Event, frozen=True):
 
 
 class Trouble(_Event, frozen=True):
-    """The shell or the launcher has an alert to raise."""
+    """The station or the launcher has an alert to raise."""
 
     kind: AlertKind
     text: str
 
 
 class Undelivered(_Event, frozen=True):
-    """The shell could not send a message, and is closing the link."""
+    """The station could not send a message, and is closing the link."""
 
     link: int
     message: str

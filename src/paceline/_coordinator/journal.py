@@ -1,18 +1,15 @@
 """The commits: what the committed model is, and who is told."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
 
 from msgspec.structs import replace
 
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.roster import Member, Roster
-from paceline._protocol.messages import Commit
+from paceline._protocol.messages import Action, Commit
 from paceline._protocol.progress import Progress
 from paceline._protocol.records import Note
 from paceline._protocol.sums import Metrics
-
-Action = Literal["apply", "adopt", "restore"]
 
 _AUDIT_INTERVAL_S = 60.0
 

@@ -42,7 +42,7 @@ class Lessons:
             reason = self._tune(plan, good, sync_s, exchange_s, drift)
         # While the window still grows, the next round will be cheaper, unless the epoch bounds it.
         bounded = epoch_size and 2 * sum(count for count, _ in done.values()) > epoch_size
-        if reason and (bounded or not reason.startswith("grown")):
+        if reason and (bounded or not self.tuner.grew):
             self.bench.weigh(members, done, duration_s)
         return records.Round(
             round=0,

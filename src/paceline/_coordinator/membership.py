@@ -168,10 +168,9 @@ class Membership:
         founder = not self._formed and not self._formation.after_restart
         if founder and hello.worker.rank in self._formation.missing:
             self.course.halt(USAGE_STATUS, reason)
-            self._out.send(link, m.Dismiss(USAGE_STATUS, reason))
         else:
             self._out.alert("refused", f"a joiner was refused: {reason}", hello.worker.rank)
-            self._out.send(link, m.Dismiss(USAGE_STATUS, reason))
+        self._out.send(link, m.Dismiss(USAGE_STATUS, reason))
         self._out.hang_up(link)
 
     def _give_up_on(self, rank: int, cause: records.Cause, how: str) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from paceline._coordinator import pacing
 from paceline._coordinator.exchanges import Exchanges
-from paceline._coordinator.journal import Action, Journal
+from paceline._coordinator.journal import Journal
 from paceline._coordinator.ledger import Ledger, ShardLedger
 from paceline._coordinator.lessons import Lessons
 from paceline._coordinator.outbox import Outbox
@@ -18,7 +18,7 @@ from paceline._coordinator.roster import Member, Roster
 from paceline._coordinator.saves import Saves
 from paceline._protocol import horizon, records, spans
 from paceline._protocol.job import Job
-from paceline._protocol.messages import Close, Group, Reduce, Window, Work
+from paceline._protocol.messages import Action, Close, Group, Reduce, Window, Work
 from paceline._protocol.progress import Progress, training
 from paceline._protocol.sums import add_sums, rolled_up
 
@@ -36,7 +36,7 @@ class _Round:
     first_report_at: float | None = None
     closing: bool = False
     clean: bool = True  # Nothing happened that would make its timing misleading.
-    set_aside: list[Member] = field(default_factory=list)
+    late: list[Member] = field(default_factory=list)
 
 
 class Rounds:
@@ -134,7 +134,7 @@ class Rounds:
         round_ = self._round
         if round_ is None or not round_.pending or not self._roster.working():
             return False
-        round_.set_aside += sorted(round_.pending, key=lambda member: member.rank)
+        round_.late += sorted(round_.pending, key=lambda member: member.rank)
         round_.closing = False
         self.close()
         round_.pending.clear()
@@ -175,7 +175,7 @@ class Rounds:
         """Reduce and commit the open round if it is time to. True if anything was done."""
         round_ = self._round
         assert round_ is not None
-        if round_.pending and not self._set_late_workers_aside(round_):
+        if round_.pending and not self._give_up_on_the_late(round_):
             return False
         members = self._roster.working()
         if not members:
@@ -230,7 +230,7 @@ class Rounds:
         early_s = round_.opened_at + round_.plan.expected_s - self._out.now
         return early_s > 0.15 * round_.plan.expected_s + (member.speed.step_s or 0.0)
 
-    def _set_late_workers_aside(self, round_: _Round) -> bool:
+    def _give_up_on_the_late(self, round_: _Round) -> bool:
         if self._job.settings.lockstep:
             return False
         since = round_.first_report_at
@@ -297,7 +297,7 @@ class Rounds:
             steps, trained = progress.step - before.step, progress.used_in_epoch
             self._out.emit(replace(record, steps=steps, trained=trained, **where))
             self._reject(rejected, healthy=any(m.current and m not in rejected for m in members))
-        for member in round_.set_aside:
+        for member in round_.late:
             if not member.current and self._roster.with_rank(member.rank) is member:
                 member.speed.late_streak += 1
                 text = f"{member} is late, so the others go on and its window is dealt again"

@@ -16,6 +16,7 @@ class Tuner:
 
     def __init__(self, settings: Settings) -> None:
         self.window_s: float | None = None
+        self.grew = False  # In the last round.
         self._target = settings.overhead_target
         self._guarded = settings.drift_guard
         self._costs_s: deque[float] = deque(maxlen=5)
@@ -44,15 +45,19 @@ class Tuner:
         whatever its cost, and the script's guards allow it `longest_s`.
         """
         self._costs_s.append(cost_s)
-        if drift is not None:
+        if drift is None:
+            self._drifts.clear()  # As for a worker that is left alone.
+        else:
             self._drifts.append(drift)
         self._rounds_held = self._rounds_held + 1 if self._drift_is_rising() else 0
 
         before = self.window_s or FIRST_WINDOW_STEPS * anchor_s
         reason = self._follow_the_cost(before, anchor_s, least_s)
         ceiling = self._guards.ceiling(before, self._drifts, lr, longest_s)
-        if ceiling and self.window_s and ceiling[0] < self.window_s:
-            self.window_s = max(ceiling[0], anchor_s)
+        assert self.window_s is not None
+        self.grew = self.window_s > before
+        if ceiling and ceiling[0] < self.window_s:
+            self.window_s, self.grew = max(ceiling[0], anchor_s), False
             return f"{'shrunk' if self.window_s < before else 'held'}: {ceiling[1]}"
         return reason
 

@@ -19,6 +19,7 @@ from paceline._protocol.vitals import Hardware, Resources, Slice
 
 VERSION = 3
 
+Action = Literal["apply", "adopt", "restore"]  # See `Commit`.
 SaveReason = Literal["epoch", "interval", "request", "interrupt", "failure", "final", "best"]
 
 
@@ -299,7 +300,7 @@ class Commit(_Message, frozen=True, kw_only=True):
     """
 
     progress: Progress
-    action: Literal["apply", "adopt", "restore"]
+    action: Action
     history_from: int = 0
     history: tuple[Metrics, ...] = ()  # Replaces the worker's entries from `history_from` on.
     audit: bool = False
@@ -321,7 +322,7 @@ class Chunk(_Message, frozen=True):
 
 
 class Evaluated(_Message, frozen=True):
-    means: Metrics
+    metrics: Metrics
 
 
 class Save(_Message, frozen=True):

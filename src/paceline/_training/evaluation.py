@@ -45,7 +45,7 @@ class Evaluator:
         key = self._name_call(score, data, place)
         model, progress = self._replica.model, self._replica.progress
         feed = self._feed_for(source)
-        own_seed = randomness.derive_seed(progress.seed, self._rank, progress.round, 2)
+        own_seed = randomness.seed_for("validating", progress.seed, self._rank, progress.round)
         feed.begin(None, progress.seed, own_seed)
         modes = [(module, module.training) for module in model.modules()]
         self.running = True
@@ -75,7 +75,7 @@ class Evaluator:
                 self._score(score, feed, span, meter)
             reply = self._session.ask(replace(ask, done=reply.start, sums=meter.take()))
         assert isinstance(reply, Evaluated)
-        return reply.means
+        return reply.metrics
 
     def _score(self, score: Score, feed: Feed, span: Span, meter: Meter) -> None:
         feed.plan((span,), settled=(span,))  # No batch is asked for twice, so none need be kept.

@@ -97,8 +97,8 @@ def fit(
         if callback and run.is_primary:
             callback(run, *values)
 
-    with _Errands(on_checkpoint) as errands:
-        run._on_checkpoint = errands.start
+    with _Aside(on_checkpoint) as aside:
+        run._on_checkpoint = aside.start
         with run:
             for epoch in run.epochs():
                 if judge.is_out_of_patience(run.history):
@@ -107,7 +107,7 @@ def fit(
                 for batch in epoch:
                     samples = run._loop.batch_samples
                     run.log(stepper.train(step, batch, samples, last=epoch.should_step))
-                errands.raise_any_error()
+                aside.raise_any_error()
                 if not run._is_between_epochs():
                     continue  # This worker was late, and the cohort is in another epoch.
                 scores = None if validation is None else run.evaluate(validate, validation)
@@ -125,7 +125,7 @@ def fit(
     return run.history
 
 
-class _Errands:
+class _Aside:
     """Runs `on_checkpoint` beside training, since an upload can take longer than many windows."""
 
     def __init__(self, callback: Callable[[Path], object] | None) -> None:
@@ -133,7 +133,7 @@ class _Errands:
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="paceline-on-checkpoint")
         self._error: BaseException | None = None
 
-    def __enter__(self) -> "_Errands":
+    def __enter__(self) -> "_Aside":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:

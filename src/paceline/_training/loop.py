@@ -177,7 +177,7 @@ class Loop:
     def _begin(self, lap: int) -> None:
         if lap != self._lap:
             progress = self._replica.progress
-            own_seed = randomness.derive_seed(progress.seed, self._rank, progress.round, 1)
+            own_seed = randomness.seed_for("loading", progress.seed, self._rank, progress.round)
             self._feed.begin(lap, progress.seed, own_seed)
             self._lap = lap
 

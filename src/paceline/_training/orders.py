@@ -85,7 +85,7 @@ class Orders:
     def _draw(self, seed: int, lap: int) -> Order:
         sampler = self._sampler
         most = max(_MAX_DRAWS_AT_LEAST, _MAX_DRAWS_PER_SAMPLE * self._samples)
-        with randomness.Apart(randomness.derive_seed(seed, lap + 1, 3)):
+        with randomness.Apart(randomness.seed_for("sampler", seed, lap + 1)):
             for each in _nested(sampler):
                 if lap >= 0 and callable(set_epoch := getattr(each, "set_epoch", None)):
                     set_epoch(lap)

@@ -52,6 +52,8 @@ def split_off(
         for name in ("outer_lr", "outer_momentum"):
             if plain.get(name) is not None:
                 raise UsageError(f"{name} has no meaning with an outer optimizer of your own")
+        if plain.get("policy") == "sync":
+            raise UsageError("policy sync takes a plain average, so outer cannot be your own")
         plain["outer"], own.outer = "momentum", outer
     guards = plain.get("guards")
     listed = [guards] if callable(guards) else guards

@@ -1,11 +1,13 @@
 """The order of the data, and the global random streams of torch, numpy and Python."""
 
 import random
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import numpy.typing as npt
 import torch
+
+Purpose = Literal["script", "loading", "validating", "sampler", "shard"]
 
 _HOST = torch.device("cpu")
 
@@ -17,7 +19,9 @@ def permutation(samples: int, seed: int, lap: int) -> npt.NDArray[np.int64]:
     return state.permutation(samples)
 
 
-def derive_seed(*parts: int) -> int:
+def seed_for(purpose: Purpose, seed: int, first: int, second: int = 0) -> int:
+    """Resumes depend on the seeds for samplers and shards, so new purposes go last."""
+    parts = seed, first, second, get_args(Purpose).index(purpose)
     return int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0]) // 2
 
 

@@ -282,7 +282,9 @@ class Run(Watching):
         # The first worker keeps its streams, so that alone it draws what a plain loop would.
         if seat.rank or seat.joiner:
             progress = replica.progress
-            randomness.reseed(randomness.derive_seed(progress.seed, seat.rank, progress.round))
+            randomness.reseed(
+                randomness.seed_for("script", progress.seed, seat.rank, progress.round)
+            )
 
     def _close(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """The one way out, however the run ends."""

@@ -60,7 +60,7 @@ class Schedule:
         self._marks = [self._mark()]  # The first is the committed one.
         self._origin = self._marks[0]
         self._formulas = [
-            v for each in schedulers for leaf in _leaves(each) for v in _outline(leaf)
+            v for each in schedulers for part in _with_parts(each) for v in _outline(part)
         ]
 
     def estimate(self, step: int, *, exact: bool = False) -> None:
@@ -206,10 +206,10 @@ def _with_a_count(scheduler: LRScheduler) -> Iterator[LRScheduler]:
             yield from _with_a_count(part)
 
 
-def _leaves(scheduler: LRScheduler) -> Iterator[LRScheduler]:
+def _with_parts(scheduler: LRScheduler) -> Iterator[LRScheduler]:
     yield scheduler
     for part in getattr(scheduler, "_schedulers", ()):
-        yield from _leaves(part)
+        yield from _with_parts(part)
 
 
 def _outline(scheduler: LRScheduler) -> list[str]:

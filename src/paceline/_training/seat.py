@@ -108,7 +108,7 @@ class Seat:
         home = Path(ticket.home) if ticket else Path.cwd()
         if ticket and ticket.outpost:
             return Distant(Courier(ticket.door, settings.stall_timeout), home, ticket.outpost.spool)
-        # Earlier releases named the folder of a module or a notebook after its file.
+        # The stored folder of a module or a notebook may also be named after its file.
         return Nearby(
             home, self._script, *(Path(first).name for first in sys.argv[:1] if not ticket)
         )

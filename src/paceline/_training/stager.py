@@ -133,7 +133,11 @@ class Stager:
             # What follows the parameters in that buffer must arrive exactly.
             change, buffers = buffers[0][:size], [buffers[0][size:], *buffers[1:]]
             compressor.all_reduce(
-                exchange, change, command.group.size, idle=not command.weight, model=weights.layouts
+                exchange,
+                change,
+                command.group.size,
+                idle=not command.weight,
+                model=weights.generation,
             )
         for buffer in buffers:
             exchange.all_reduce(buffer)

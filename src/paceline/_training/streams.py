@@ -142,7 +142,7 @@ class StreamFeed:
                 return False
             if self._reading is None or not shard * STRIDE <= self._cursor <= position:
                 self._stop_reading()
-                seed = randomness.derive_seed(*self._seeds, shard, 4)
+                seed = randomness.seed_for("shard", *self._seeds, shard)
                 self._reading = Reading(self._loader, self._shards[shard], seed)
                 self._cursor = shard * STRIDE
             self._read_one(self._reading, shard, wanted=self._cursor == position)

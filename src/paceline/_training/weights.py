@@ -39,7 +39,7 @@ class Weights:
         outer: Outer | None = None,
     ) -> None:
         """`optimized` gives the ids of the parameters that the optimizers have now."""
-        self.layouts = 0  # Goes up whenever the committed model is edited or replaced.
+        self.generation = 0  # Goes up whenever the committed model is edited or replaced.
         self._model = model
         self._optimized = optimized
         self.device = device
@@ -239,7 +239,7 @@ class Weights:
     def _lay_out(
         self, slots: list[Slot], trained: Collection[str], values: Mapping[str, Tensor]
     ) -> None:
-        self.layouts += 1
+        self.generation += 1
         self._slots = slots
         self._requires_grad = _requiring_grad(slots)
         self._lanes: dict[torch.dtype, Lane] = {}
