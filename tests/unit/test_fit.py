@@ -1,6 +1,7 @@
 """`fit` with one worker, against the loops that it stands for."""
 
 import copy
+import json
 import re
 from pathlib import Path
 
@@ -110,6 +111,39 @@ def test_it_stops_when_patience_runs_out_and_keeps_the_best():
     again, weights_again, _ = scripted(values, patience=3, min_delta=0.1, restore_best=True)
     assert weights_again == []
     torch.testing.assert_close(again.state_dict(), weights[3])
+
+
+def test_an_epoch_that_is_resumed_does_not_replace_its_better_self():
+    for max_steps, value in [(2, 0.1), (3, 0.9)]:
+        options = {"max_steps": max_steps, "keep_best": True, "dir": "run", "resume": True}
+        paceline.fit(
+            *build(),
+            DATA,
+            step,
+            batch_size=8,
+            validation=DATA,
+            score=lambda *_, v=value: v,
+            **options,
+        )
+
+    (best,) = Path("run/checkpoints").glob("*-best/checkpoint.json")
+    assert json.loads(best.read_text())["progress"]["step"] == 2
+
+
+def test_bare_validation_data_is_collated_and_a_callback_can_give_the_metric():
+    ragged = [torch.ones(1 + at % 3, 4) for at in range(8)]
+    history = paceline.fit(
+        *build(),
+        DataLoader(ragged, 4, collate_fn=torch.cat),
+        lambda model, batch: model(batch).mean(),
+        epochs=9,
+        validation=ragged,
+        on_evaluation=lambda run, scores: run.log(bleu=1),
+        metric="bleu",
+        patience=2,
+    )
+
+    assert [metrics.keys() for metrics in history] == [{"loss", "val_loss", "bleu"}] * 3
 
 
 def test_higher_can_be_better():

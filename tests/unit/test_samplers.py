@@ -85,6 +85,15 @@ def test_a_resume_gets_the_order_that_an_unbroken_run_has(options):
     assert run("broken", stop_at=16) + run("broken") == run("whole")
 
 
+def test_a_generator_that_the_script_also_draws_from_does_not_change_the_order():
+    def order(draws):
+        dice = torch.Generator()
+        loader = tud.DataLoader(DATA, 4, sampler=tud.SubsetRandomSampler(DATA, dice))
+        return batches_by_epoch(loader, lambda *_: torch.rand(draws, generator=dice), epochs=2)[0]
+
+    assert order(1) == order(2) and order(1)[0] != order(1)[1]
+
+
 def test_drawing_leaves_the_scripts_random_streams_alone():
     random.seed(0)
     expected = random.random()
@@ -99,6 +108,16 @@ def test_items_that_are_batches_already_pass_through():
     seen, _ = batches_by_epoch(tud.DataLoader(data, batch_size=None), epochs=1)
 
     assert seen == [[batch.tolist() for batch in data]]
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_data_set_can_be_asked_for_whole_batches(processes):
+    data = tud.Subset(torch.arange(50), list(range(10)))
+    sampler = tud.BatchSampler(range(10), 9, drop_last=False)
+    loader = tud.DataLoader(data, None, sampler=sampler, num_workers=processes)
+    seen, run = batches_by_epoch(loader, epochs=1)
+
+    assert seen == [[list(range(9)), [9]]] and run.history == [{"item": 4.5}]
 
 
 class Shrinking(tud.Sampler):

@@ -1,9 +1,11 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler as lr
 
+import paceline
 from paceline._protocol.progress import Progress
 from paceline._training.optimizers import Optimizers
 from paceline._training.schedule import Schedule
@@ -45,3 +47,32 @@ def test_a_scheduler_is_never_stepped_past_its_end():
     )
 
     assert schedulers[0].last_epoch == 10
+
+
+def _warm_then_linear(optimizer, steps):
+    return lr.LambdaLR(optimizer, lambda at: min(at / 300, max(0, (steps - at) / (steps - 300))))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer, loader: lr.CosineAnnealingLR(optimizer, 1000),
+        lambda optimizer, loader: lr.OneCycleLR(optimizer, 1.0, total_steps=len(loader)),
+        lambda optimizer, loader: _warm_then_linear(optimizer, len(loader)),
+    ],
+)
+def test_a_resume_with_another_batch_size_and_rate_ends_with_its_curve(make):
+    for batch_size, rate in [(1, 1.0), (2, 0.5)]:
+        model, rates = torch.nn.Linear(1, 1), []
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        loader = torch.utils.data.DataLoader(range(1000), batch_size)
+        options = {"scheduler": make(optimizer, loader), "dir": "run", "resume": True}
+        with paceline.Run(model, optimizer, loader, epochs=1, **options) as run:
+            for epoch in run.epochs():
+                for _ in epoch:
+                    rates.append(optimizer.param_groups[0]["lr"])
+                    optimizer.step()
+                    if run.step == 19:
+                        run.stop()
+
+    assert rates[-1] < 0.01 < rates[-100] and max(rates) > 0.49

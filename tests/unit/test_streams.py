@@ -1,5 +1,6 @@
 """Streams, shards, and the limits on steps, with one worker."""
 
+import multiprocessing
 import random
 import re
 
@@ -12,6 +13,8 @@ from paceline._training import streams
 from paceline._training.data import Source
 
 from support.alone import batches_by_epoch, flat
+
+CPU = torch.device("cpu")
 
 
 class Stream(tud.IterableDataset):
@@ -53,6 +56,44 @@ def test_a_stream_that_worker_init_fn_splits_is_read_by_all_its_processes():
     loader = tud.DataLoader(Stream(()), 2, num_workers=2, worker_init_fn=split)
 
     assert batches_by_epoch(loader, epochs=1)[0] == [[batch.tolist() for batch in loader]]
+
+
+def test_a_stream_that_is_split_without_asking_loses_nothing():
+    queue = multiprocessing.SimpleQueue()
+    for item in [*range(40), None, None]:
+        queue.put(item)
+    stream = Stream(())
+    loaders = (
+        tud.DataLoader(Stream(lambda: iter(queue.get, None)), 2, num_workers=2),
+        tud.DataLoader(
+            stream,
+            2,
+            num_workers=2,
+            worker_init_fn=lambda at: vars(stream).update(items=range(at, 40, 2)),
+        ),
+    )
+
+    for loader in loaders:
+        assert sorted(flat(batches_by_epoch(loader, epochs=1)[0][0])) == list(range(40))
+
+
+def test_a_stream_that_shuffles_and_does_not_split_itself_comes_once():
+    loader = tud.DataLoader(Stream(lambda: random.sample(range(40), 40)), 2, num_workers=2)
+
+    assert sorted(flat(batches_by_epoch(loader, epochs=1)[0][0])) == list(range(40))
+
+
+def test_a_batch_that_is_a_view_is_kept_without_the_rest_of_its_tensor():
+    corpus = torch.zeros(10**6)
+    feed = Source(tud.DataLoader(Stream([{"x": corpus[:4]}]), None), None, "data").feed(CPU, print)
+    feed.plan(((0, 1),))
+
+    assert feed.has_more() and feed.next()[0]["x"].untyped_storage().nbytes() == 16
+
+
+def test_a_stream_that_the_first_pass_used_up_draws_a_warning():
+    with pytest.warns(UserWarning, match="is empty on being read again"):
+        batches_by_epoch(Stream(iter(range(4))), batch_size=2, epochs=2)
 
 
 def test_shards_are_read_once_each_and_a_short_group_is_stepped():
@@ -106,6 +147,18 @@ def test_an_endless_stream_that_can_be_read_only_once_trains_in_parts():
     assert list(map(len, seen)) == [10, 10, 5] and flat(flat(seen)) == list(range(50))
 
 
+def test_a_stream_is_told_its_pass_and_a_chain_needs_a_shard():
+    stream = Stream(())
+    stream.set_epoch = lambda epoch: setattr(stream, "items", [epoch] * 2)
+
+    assert (
+        batches_by_epoch(stream, batch_size=1, epochs=2, epoch_steps=1)[0]
+        == [[[0]]] * 2 + [[[1]]] * 2
+    )
+    with pytest.raises(paceline.UsageError, match="its ChainDataset has no shard"):
+        batches_by_epoch(tud.ChainDataset([]), batch_size=1, epochs=1)
+
+
 def test_an_empty_stream_ends_a_run_that_has_only_max_steps():
     assert batches_by_epoch(Stream(()), batch_size=2, max_steps=5)[0] == [[]]
 
@@ -127,7 +180,8 @@ def test_an_unknown_length_is_pythons_usual_error_and_known_in_the_next_epoch():
 @pytest.mark.parametrize("step", [3, 4, 9, 12])
 def test_a_shuffled_stream_resumes_where_it_was(step):
     def run(folder, each_batch=lambda *_: None):
-        shuffled = Stream(lambda: random.sample(range(20), 20))
+        shuffled = Stream(lambda: shuffled.dice.sample(random.sample(range(20), 20), 20))
+        shuffled.dice = random.Random()
         options = {"batch_size": 2, "epochs": 2, "epoch_steps": 5, "seed": 0, "resume": True}
         return batches_by_epoch(shuffled, each_batch, dir=folder, **options)
 
@@ -169,7 +223,7 @@ def test_a_batch_that_is_dealt_again_is_as_the_stream_gave_it():
 def test_past_the_memory_limit_a_shard_is_read_again(monkeypatch):
     monkeypatch.setattr(streams, "MAX_KEPT_BYTES", 100_000)
     stream = Stream(range(50))
-    feed = Source(stream, 1, "data").feed(torch.device("cpu"), lambda: None)
+    feed = Source(stream, 1, "data").feed(CPU, lambda: None)
     feed.plan(((40, 41), (38, 39), (2, 3)))
     served = []
     while feed.has_more():

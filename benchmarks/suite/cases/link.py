@@ -1,7 +1,7 @@
 """Two equal workers with real compute, on two hosts that are joined by 100 Mbit/s each way.
 
 The hosts are network namespaces, and `tc` shapes the link with a token bucket and no added delay.
-The model is the CNN with four times the hidden units. DDP takes the same time for every step, so
+The model is the CNN with a wider hidden layer. DDP takes the same time for every step, so
 its speed comes from a short run over the link, and its test loss from the whole run in one process.
 """
 
@@ -15,7 +15,7 @@ from suite.trial import Device, Result, Trial
 
 SECONDS = 80
 MBIT = 100
-UNITS = 256
+UNITS = 352
 EPOCHS = 2
 VARIANTS = ({}, {"policy": "async"}, {"compression": "bf16"}, {"compression": "int8"})
 

@@ -1,11 +1,19 @@
 """Which epoch is the best so far, for `fit`'s early stopping and its best checkpoint."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from paceline._protocol.errors import UsageError
+from torch import nn
+
+from paceline._protocol.errors import RunFailed, UsageError
 from paceline._protocol.sums import Metrics
+from paceline._shelf import Damaged
+from paceline._training import checkpoint
+from paceline._training.slots import bare_name
+from paceline._training.stores import Store
 
 
 @dataclass(frozen=True)
@@ -38,3 +46,36 @@ class Judge:
         sign = -1 if self.higher_is_better else 1
         values = (sign * metrics.get(self.metric, math.nan) for metrics in history)
         return [math.inf if math.isnan(value) else value for value in values]
+
+
+class BestCheckpoint:
+    """Reads the one that a run folder has."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def history(self, folder: Path | None) -> tuple[Metrics, ...]:
+        """As it was then. A damaged one has none, so that any epoch replaces it."""
+        if (path := self._find(folder)) is None:
+            return ()
+        try:
+            with self._store.at_hand(path) as files:
+                return checkpoint.read_manifest(files).history
+        except Damaged:
+            return ()
+
+    def load(self, folder: Path | None, model: nn.Module) -> None:
+        if (path := self._find(folder)) is None:
+            warnings.warn("no best checkpoint was written, so the last weights stay", stacklevel=4)
+            return
+        try:
+            with self._store.at_hand(path) as files:
+                saved = checkpoint.read_model(files)
+        except Damaged as error:
+            raise RunFailed(f"the best checkpoint, {path}, is damaged: {error}") from None
+        keys = {bare_name(key): key for key in model.state_dict()}
+        model.load_state_dict({keys.get(key, key): saved[key] for key in saved}, strict=False)
+
+    def _find(self, folder: Path | None) -> Path | None:
+        paths = self._store.checkpoints(str(folder))
+        return next((path for path in paths if path.name.endswith("-best")), None)

@@ -104,13 +104,7 @@ def write(snapshot: Snapshot, folder: Path, keep: int) -> Path:
 def read(path: Path, device: torch.device) -> tuple[Manifest, dict[str, Any]]:
     """Raises `Damaged`, or `UsageError` for a format from a later release."""
     with _checked(path):
-        raw = json.loads((path / MANIFEST).read_bytes())
-        if raw["format"] > FORMAT:
-            raise UsageError(
-                f"{path} has format {raw['format']}, and this Paceline reads up to {FORMAT}; "
-                "upgrade Paceline"
-            )
-        manifest = msgspec.convert(raw, Manifest, strict=False)
+        manifest = _parse(path)
         model, training = load_file(path / MODEL), load_file(path / TRAINING)
         tensors = [
             model[home].clone() if isinstance(home, str) else _typed(training[str(number)], *home)
@@ -121,10 +115,25 @@ def read(path: Path, device: torch.device) -> tuple[Manifest, dict[str, Any]]:
         return _from_format_1(manifest, parts) if manifest.format == 1 else (manifest, parts)
 
 
+def read_manifest(path: Path) -> Manifest:
+    with _checked(path):
+        return _parse(path)
+
+
 def read_model(path: Path) -> dict[str, Tensor]:
     """The bare module's `state_dict`. Raises `Damaged`."""
     with _checked(path):
         return {key: tensor.clone() for key, tensor in load_file(path / MODEL).items()}
+
+
+def _parse(path: Path) -> Manifest:
+    raw = json.loads((path / MANIFEST).read_bytes())
+    if raw["format"] > FORMAT:
+        raise UsageError(
+            f"{path} has format {raw['format']}, and this Paceline reads up to {FORMAT}; "
+            "upgrade Paceline"
+        )
+    return msgspec.convert(raw, Manifest, strict=False)
 
 
 @contextlib.contextmanager
@@ -142,7 +151,7 @@ def _from_format_1(manifest: Manifest, parts: dict[str, Any]) -> tuple[Manifest,
     """There, all workers have one batch size, and an epoch is a whole lap of known size."""
     grain, size = manifest.recipe.grain, manifest.recipe.data.size
     progress = replace(manifest.progress, grain=grain, size=size)
-    schedule = parts["schedule"] | {"grain": grain, "own_grain": grain, "formulas": []}
+    schedule = parts["schedule"] | {"grain": grain, "own_grain": grain, "shape": None}
     return replace(manifest, progress=progress), parts | {"schedule": schedule}
 
 

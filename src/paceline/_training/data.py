@@ -35,6 +35,12 @@ class Source:
         """Batches of a lease that are loaded ahead. A stream reads ahead whatever the lease."""
         return 0 if self.data.stream else prefetch_of(self.loader)
 
+    def loader_like_it(self, dataset: Any) -> tud.DataLoader[Any]:
+        """For a bare data set that is to be batched as this one is."""
+        loader = self.loader
+        size = loader.batch_size or (None if loader.batch_sampler is None else 1)
+        return tud.DataLoader(dataset, size, collate_fn=loader.collate_fn)
+
     def feed(self, device: torch.device, on_skip: Callable[[], None]) -> Feed:
         """`on_skip` is called for each batch of a stream that is read only to get past it."""
         if self._orders is None:

@@ -30,7 +30,11 @@ class IndexedFeed:
         self._orders = orders
         self._device = device
         self._on_cpu = device.type == "cpu"
-        self._collate = _Collate(loader.collate_fn, batched=loader.batch_sampler is not None)
+        self._batched = loader.batch_sampler is not None
+        self._collate = _Collate(loader.collate_fn, self._batched)
+        self._dataset: Any = loader.dataset
+        if not self._batched and hasattr(loader.dataset, "__getitems__"):
+            self._dataset = _OneByOne(loader.dataset)
         self._queue = _Queue(orders.of_batches)
         self._pipeline: Iterator[Any] | None = None
         self._seed = 0
@@ -82,6 +86,7 @@ class IndexedFeed:
     def next(self) -> tuple[Any, int, int]:
         """A batch on the device, the positions that it takes, and its number of samples."""
         batch, samples = self._prefetched() if self._loader.num_workers else self._fetch()
+        samples = samples if self._batched else probes.length_of(batch)
         positions = min(self._left, self._data.batch_size)
         self._left -= positions
         return batch if self._on_cpu else to_device(batch, self._device), positions, samples
@@ -115,7 +120,7 @@ class IndexedFeed:
         return whole
 
     def _fetch(self) -> tuple[Any, int]:
-        dataset, indices = self._loader.dataset, self._queue.indices(next(self._queue.upcoming))
+        dataset, indices = self._dataset, self._queue.indices(next(self._queue.upcoming))
         if get_many := getattr(dataset, "__getitems__", None):
             return self._collate(get_many(indices)), len(indices)
         return self._collate([dataset[index] for index in indices]), len(indices)
@@ -140,7 +145,7 @@ class IndexedFeed:
     def _twin_loader(self) -> DataLoader[Any]:
         loader = self._loader
         return DataLoader(
-            loader.dataset,
+            self._dataset,
             batch_sampler=self._queue,
             collate_fn=self._collate,
             pin_memory=loader.pin_memory and self._device.type == "cuda",
@@ -173,6 +178,16 @@ class _Queue:
             part = self.order[start:end]
             items += part.tolist() if isinstance(part, np.ndarray) else part
         return items[0] if self._of_batches else items
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneByOne:
+    """With `batch_size=None` an index may be a list, which `__getitems__` would misread."""
+
+    dataset: Any
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.dataset[index]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from paceline._protocol.errors import UsageError
 from paceline._training import arguments
@@ -84,6 +85,8 @@ def fit(
     run = Run(model, optimizer, data, **options)
     stepper.bind(model, run._replica.optimizers.all, run.device, run._job.recipe.accumulate)
     if validation is not None:
+        if not isinstance(validation, DataLoader):
+            validation = run._source.loader_like_it(validation)
         run._validation_source(validation)  # So a mistake in it does not cost an epoch.
     if not model.training:
         model.train()
@@ -100,6 +103,8 @@ def fit(
     with _Aside(on_checkpoint) as aside:
         run._on_checkpoint = aside.start
         with run:
+            # An epoch that was cut short and is now resumed has left the history, but may be best.
+            kept = run._session.history_of_best() if keep_best and run._job.resume else ()
             for epoch in run.epochs():
                 if judge.is_out_of_patience(run.history):
                     break  # It was resumed after it had stopped.
@@ -111,11 +116,11 @@ def fit(
                 if not run._is_between_epochs():
                     continue  # This worker was late, and the cohort is in another epoch.
                 scores = None if validation is None else run.evaluate(validate, validation)
-                if judges:
-                    judge.check(run.history)
-                if keep_best and run.is_primary and judge.latest_is_best(run.history):
-                    run._session.keep_as_best(tuple(run.history))
                 tell(on_evaluation, scores)
+                if judges and run.is_primary:
+                    judge.check(run.history)
+                if keep_best and run.is_primary and judge.latest_is_best([*kept, *run.history]):
+                    run._session.keep_as_best(tuple(run.history))
                 tell(on_metrics, run.history[-1])
                 if judge.is_out_of_patience(run.history):
                     run.stop()

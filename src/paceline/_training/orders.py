@@ -1,5 +1,6 @@
 """The order of a lap over a map-style data set: Paceline's own, or the script's sampler's."""
 
+import contextlib
 import itertools
 import json
 import zlib
@@ -22,7 +23,7 @@ _LAPS_KEPT = 2  # A rewind goes back by one epoch at most.
 class Orders:
     """Every worker must get the same order for a lap, whenever it joins.
 
-    So a sampler is drawn from with the global random streams seeded for the lap. It may also have
+    So a sampler is drawn from with all random streams seeded for the lap. It may also have other
     state of its own, so a worker that comes late first draws the laps that it has missed.
     """
 
@@ -63,7 +64,7 @@ class Orders:
             samples = self._samples
             return randomness.permutation(samples, seed, lap) if self.shuffles else range(samples)
         if lap not in self._drawn:
-            stateless = _is_torchs(self._sampler) and self._sampler.generator is None
+            stateless = _is_torchs(self._sampler)
             for due in range(lap if stateless else min(lap, max(self._drawn) + 1), lap + 1):
                 self._drawn[due] = self._draw(seed, due)
                 self._drawn = dict(list(self._drawn.items())[-_LAPS_KEPT:])
@@ -85,8 +86,10 @@ class Orders:
     def _draw(self, seed: int, lap: int) -> Order:
         sampler = self._sampler
         most = max(_MAX_DRAWS_AT_LEAST, _MAX_DRAWS_PER_SAMPLE * self._samples)
-        with randomness.Apart(randomness.seed_for("sampler", seed, lap + 1)):
+        seed = randomness.seed_for("sampler", seed, lap + 1)
+        with randomness.Apart(seed), contextlib.ExitStack() as loans:
             for each in _nested(sampler):
+                loans.enter_context(randomness.lent_generators(each, seed))
                 if lap >= 0 and callable(set_epoch := getattr(each, "set_epoch", None)):
                     set_epoch(lap)
             drawn = itertools.islice(sampler, most + 1)

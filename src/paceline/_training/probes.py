@@ -14,7 +14,7 @@ from paceline._protocol.job import Probe
 
 _PROBES_PER_ARRAY = 16
 _MAX_PROBES = 128
-_MAX_DEPTH = 4
+_MAX_DEPTH = 5
 
 
 def of_dataset(dataset: Any) -> Probe:
@@ -24,7 +24,8 @@ def of_dataset(dataset: Any) -> Probe:
 
 
 def of_batch(batch: Any) -> Probe:
-    return tuple(itertools.islice(_walk(batch, _MAX_DEPTH), _MAX_PROBES))
+    found = (number for leaf in leaves(batch) for number in _numbers_in(leaf))
+    return tuple(itertools.islice(found, _MAX_PROBES))
 
 
 def of_checksum(crc: int) -> Probe:
@@ -32,14 +33,27 @@ def of_checksum(crc: int) -> Probe:
     return tuple(float(int(digit, 16)) for digit in f"{crc:08x}")
 
 
-def _walk(value: Any, depth: int) -> Iterator[float]:
+def length_of(batch: Any) -> int:
+    """The samples in a batch that came ready made: the length of its first array, or else 1."""
+    arrays = (leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor | np.ndarray))
+    return next((len(array) for array in arrays if array.ndim), 1) or 1
+
+
+def leaves(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
+    if isinstance(value, Mapping | list | tuple) and depth:
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(part, depth - 1)
+    elif depth and not isinstance(value, torch.Tensor) and hasattr(value, "__dict__"):
+        yield from leaves(dict(vars(value)), depth - 1)
+    else:
+        yield value
+
+
+def _numbers_in(value: Any) -> Iterator[float]:
     if isinstance(value, str):
         yield from of_checksum(zlib.crc32(value.encode(errors="replace")))
     elif isinstance(value, numbers.Real):
         yield float(np.nan_to_num(float(value)))
-    elif isinstance(value, Mapping | list | tuple) and depth:
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _walk(part, depth - 1)
     else:
         yield from _sample(value)
 

@@ -1,6 +1,8 @@
 """The order of the data, and the global random streams of torch, numpy and Python."""
 
+import contextlib
 import random
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -10,6 +12,12 @@ import torch
 Purpose = Literal["script", "loading", "validating", "sampler", "shard"]
 
 _HOST = torch.device("cpu")
+_SEEDED: dict[type, Callable[[Any, int], object]] = {
+    torch.Generator: lambda old, seed: torch.Generator(old.device).manual_seed(seed),
+    random.Random: lambda _, seed: random.Random(seed),
+    np.random.RandomState: lambda _, seed: np.random.RandomState(seed % 2**32),
+    np.random.Generator: lambda _, seed: np.random.default_rng(seed),
+}
 
 
 def permutation(samples: int, seed: int, lap: int) -> npt.NDArray[np.int64]:
@@ -68,3 +76,21 @@ class Apart:
     def _swap(self) -> None:
         other, self._other = self._other, export(_HOST)
         load(other, _HOST)
+
+
+@contextlib.contextmanager
+def lent_generators(holder: object, seed: int) -> Iterator[None]:
+    """Meanwhile, each generator among the holder's attributes is a new one that follows `seed`.
+
+    Where the holder's own would be depends on all that has drawn from it, which differs between
+    workers and after a resume.
+    """
+    fields = getattr(holder, "__dict__", {})
+    own = {name: value for name, value in fields.items() if type(value) in _SEEDED}
+    for number, (name, value) in enumerate(sorted(own.items())):
+        fields[name] = _SEEDED[type(value)](value, seed + number + 1)
+    try:
+        yield
+    finally:
+        if own:
+            fields.update(own)

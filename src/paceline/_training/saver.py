@@ -2,21 +2,17 @@
 
 import dataclasses
 import threading
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 from paceline._folder import checkpoint_path
-from paceline._protocol.errors import RunFailed
 from paceline._protocol.job import Job
 from paceline._protocol.messages import Save, Saved, SaveReason
 from paceline._protocol.sums import Metrics
-from paceline._shelf import Damaged
 from paceline._training import checkpoint, randomness
 from paceline._training.replica import Replica
-from paceline._training.slots import bare_name
 from paceline._training.stores import Store
 
 
@@ -71,22 +67,6 @@ class Saver:
         save, snapshot = Save(0, "best"), self._snapshot("best")
         manifest = msgspec.structs.replace(snapshot.manifest, history=history)
         return self._write(save, dataclasses.replace(snapshot, manifest=manifest))
-
-    def load_best(self) -> None:
-        """Put its weights into the module, as an edit."""
-        paths = self._store.checkpoints(str(self.folder))
-        best = next((path for path in paths if path.name.endswith("-best")), None)
-        if best is None:
-            warnings.warn("no best checkpoint was written, so the last weights stay", stacklevel=4)
-            return
-        try:
-            with self._store.at_hand(best) as files:
-                saved = checkpoint.read_model(files)
-        except Damaged as error:
-            raise RunFailed(f"the best checkpoint, {best}, is damaged: {error}") from None
-        model = self._replica.model
-        keys = {bare_name(key): key for key in model.state_dict()}
-        model.load_state_dict({keys[key]: saved[key] for key in saved}, strict=False)
 
     def wait(self, timeout_s: float) -> None:
         if writer := self._writer:

@@ -1,9 +1,7 @@
 """Steps the script's schedulers by the cohort's progress, forwards and back."""
 
-import contextlib
 import copy
 import functools
-import types
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ from paceline._protocol.errors import UsageError
 from paceline._protocol.progress import Progress
 from paceline._protocol.sums import Metrics
 from paceline._training import trees
+from paceline._training.curves import shape_of
 from paceline._training.optimizers import Optimizers, Options
 
 _STEPS_BETWEEN_MARKS = 32
@@ -59,9 +58,7 @@ class Schedule:
         self._counts = self._read_counts()
         self._marks = [self._mark()]  # The first is the committed one.
         self._origin = self._marks[0]
-        self._formulas = [
-            v for each in schedulers for part in _with_parts(each) for v in _outline(part)
-        ]
+        self._shape = shape_of(schedulers)
 
     def estimate(self, step: int, *, exact: bool = False) -> None:
         """Go forward to where the cohort probably is. An `exact` step needs no way back."""
@@ -111,7 +108,7 @@ class Schedule:
             "states": _without_code(mark.states),
             "options": mark.options,
             "origin": self._origin_digest,
-            "formulas": self._formulas,
+            "shape": self._shape,
             "grain": self._grain,
             "own_grain": self._own_grain,
         }
@@ -139,7 +136,9 @@ class Schedule:
     def _is_sized_otherwise(self, exported: dict[str, Any]) -> bool:
         if not self._by_step or exported["own_grain"] == self._own_grain:
             return False
-        return (exported["origin"], exported["formulas"]) != (self._origin_digest, self._formulas)
+        if exported["shape"] is None:  # From a checkpoint of format 1.
+            return bool(exported["origin"] != self._origin_digest)
+        return bool(exported["shape"] != self._shape)
 
     def _in_own_steps(self, step: int) -> int:
         ours, runs, size = self._grain, self._run_grain, self._lap_size
@@ -204,25 +203,6 @@ def _with_a_count(scheduler: LRScheduler) -> Iterator[LRScheduler]:
     else:
         for part in getattr(scheduler, "_schedulers", ()):
             yield from _with_a_count(part)
-
-
-def _with_parts(scheduler: LRScheduler) -> Iterator[LRScheduler]:
-    yield scheduler
-    for part in getattr(scheduler, "_schedulers", ()):
-        yield from _with_parts(part)
-
-
-def _outline(scheduler: LRScheduler) -> list[str]:
-    """Some values of a `LambdaLR`'s functions, whose length no state shows."""
-    values = []
-    for function in getattr(scheduler, "lr_lambdas", ()):
-        # A function with state of its own must not be disturbed, and any may fail past its end.
-        if isinstance(function, types.FunctionType | functools.partial):
-            with contextlib.suppress(Exception):
-                values += [f"{function(step):.4g}" for step in (1, 4, 16)]
-                for power in range(6, 22, 2):
-                    values.append(f"{function(2**power):.4g}")
-    return values
 
 
 def _without_code(value: Any) -> Any:

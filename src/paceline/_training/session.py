@@ -17,6 +17,7 @@ from paceline._protocol.job import Job
 from paceline._protocol.progress import Place
 from paceline._protocol.sums import Metrics
 from paceline._protocol.vitals import Activity
+from paceline._training.best import BestCheckpoint
 from paceline._training.inbox import Inbox, Item, Orphaned
 from paceline._training.lead import Lead
 from paceline._training.replica import Replica
@@ -65,6 +66,7 @@ class Session:
         self.diary = Diary("peers")
         self.pulses = Pulses(self.diary, sensors, self._link.send)
         self._saver = Saver(replica, job, seat.store(job.settings), self._link.send)
+        self._best = BestCheckpoint(seat.store(job.settings))
         self._stager = Stager(replica, job.settings, seat, self.inbox, self._link.send)
         self._lead = Lead(job.settings.blend)
         self._may_lead = False  # The next reduce can run in the background.
@@ -86,8 +88,11 @@ class Session:
     def keep_as_best(self, history: tuple[Metrics, ...]) -> None:
         self._link.send(self._saver.save_best(history))
 
+    def history_of_best(self) -> tuple[Metrics, ...]:
+        return self._best.history(self.folder)
+
     def load_best(self) -> None:
-        self._saver.load_best()
+        self._best.load(self.folder, self._replica.model)
 
     def describe(self, told: m.Describe) -> None:
         self._link.send(told)

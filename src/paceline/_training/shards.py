@@ -1,75 +1,115 @@
 """One reading of one shard, which gives the same batches on every worker."""
 
-import dataclasses
+import contextlib
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import torch
 from torch.utils import data as tud
 
-from paceline._training import randomness
+from paceline._protocol.job import Probe
+from paceline._training import probes, randomness, trees
 from paceline._training.loaders import process_options, shut_down
 
-_splits_itself = False  # In a loader process: the data set has asked which process it is in.
+
+class _Delivery(NamedTuple):
+    batch: Any
+    samples: int
+    process: int = 0
+    asked: bool = False  # The data set has asked which loader process it is in.
+    drew: bool = False  # It has drawn from a global random stream.
 
 
 class Reading:
-    """The global random streams are the shard's own while its code runs, so that a shuffle
-    buffer which draws from them draws alike everywhere."""
+    """The global random streams are the shard's own while its code runs, and so are generators
+    that it holds. A shuffle buffer then draws alike everywhere."""
 
     def __init__(
         self, loader: tud.DataLoader[Any], shard: tud.IterableDataset[Any], seed: int
     ) -> None:
+        self._has_init = loader.worker_init_fn is not None
+        self._head: Probe = ()  # Of the first loader process.
+        self._repeats: dict[int, bool] = {}  # By loader process: it gives the first one's items.
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.enter_context(randomness.lent_generators(shard, seed))
+        # `worker_init_fn` expects the kind of data set that the script gave.
+        chained = type(loader.dataset) is tud.ChainDataset
+        process = _Process(loader.worker_init_fn, loader.collate_fn, loader.batch_size is not None)
         twin = tud.DataLoader(
-            shard,
+            tud.ChainDataset([shard]) if chained else shard,
             loader.batch_size,
             drop_last=loader.drop_last,
-            collate_fn=_Collate(loader.collate_fn, batched=loader.batch_size is not None),
-            worker_init_fn=_Init(loader.worker_init_fn),
+            collate_fn=process.collate,
+            worker_init_fn=process.start,
             **process_options(loader, seed),
         )
         self._apart = randomness.Apart(seed)
         with self._apart:
-            self._batches = iter(twin)
+            self._deliveries = iter(twin)
+        self._cleanup.callback(shut_down, self._deliveries)
 
     def next(self) -> tuple[Any, int] | None:
         """A batch and its number of samples. None at the end."""
         with self._apart:
-            found: tuple[Any, int] | None = next(self._batches, None)
-        return found
+            for delivery in self._deliveries:
+                if not self._is_a_repeat(delivery):
+                    return delivery.batch, delivery.samples
+        return None
 
     def close(self) -> None:
-        shut_down(self._batches)
+        self._cleanup.close()
+
+    def _is_a_repeat(self, delivery: _Delivery) -> bool:
+        """Each loader process gives all of a stream that does not split itself among them.
+
+        One that never asks where it is may still be split, by `worker_init_fn` or by a queue. So
+        it counts as repeated only if it begins alike, or if chance alone explains that it does not.
+        """
+        if delivery.process not in self._repeats:
+            head = probes.of_batch(delivery.batch)
+            self._head = self._head if delivery.process else head
+            if self._has_init:
+                alike = bool(head) and head == self._head
+            else:
+                alike = delivery.drew or head == self._head
+            self._repeats[delivery.process] = delivery.process > 0 and alike and not delivery.asked
+        return self._repeats[delivery.process]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Init:
+@dataclass
+class _Process:
+    """What runs in a loader process, or with none in the worker's own."""
+
     init: Callable[[int], None] | None
+    collate_fn: Callable[[Any], Any]
+    batched: bool
+    number: int = 0
+    asked: bool = False
+    random_state: int | None = None  # At the start. It is kept only until the first batch.
 
-    def __call__(self, process: int) -> None:
-        global _splits_itself
+    def start(self, number: int) -> None:
         info = tud.get_worker_info()
         assert info is not None
-        _splits_itself = isinstance(info.dataset, tud.IterDataPipe)  # torch splits those.
-        watched = type("WorkerInfo", (type(info),), {"__slots__": (), "__getattribute__": _watch})
+        self.number, self.asked = number, isinstance(info.dataset, tud.IterDataPipe)
+
+        def watch(info: object, name: str) -> Any:
+            self.asked |= name in ("id", "num_workers")
+            return object.__getattribute__(info, name)
+
+        watched = type("WorkerInfo", (type(info),), {"__slots__": (), "__getattribute__": watch})
         object.__setattr__(info, "__class__", watched)
         if self.init:
-            self.init(process)
+            self.init(number)
+        self.random_state = _random_state()
+
+    def collate(self, samples: Any) -> _Delivery:
+        batch = self.collate_fn(samples)
+        count = len(samples) if self.batched else probes.length_of(batch)
+        before, self.random_state = self.random_state, None
+        drew = before is not None and before != _random_state()
+        return _Delivery(batch, count, self.number, self.asked, drew)
 
 
-def _watch(info: object, name: str) -> Any:
-    global _splits_itself
-    _splits_itself |= name in ("id", "num_workers", "dataset")
-    return object.__getattribute__(info, name)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Collate:
-    collate: Callable[[Any], Any]
-    batched: bool
-
-    def __call__(self, samples: Any) -> tuple[Any, int]:
-        # Each process would give every item of a stream that does not split itself among them.
-        info = tud.get_worker_info()
-        if info and not _splits_itself and object.__getattribute__(info, "id"):
-            raise StopIteration
-        return self.collate(samples), len(samples) if self.batched else 1
+def _random_state() -> int:
+    return trees.digest(randomness.export(torch.device("cpu")))

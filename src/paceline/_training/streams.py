@@ -9,6 +9,7 @@ import bisect
 import contextlib
 import copy
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -51,7 +52,9 @@ def shards_of(dataset: Shard, what: str) -> list[Shard]:
             )
         if len(shards) + len(pending) > MAX_SHARDS:
             raise UsageError(f"{what} has more than the limit of {MAX_SHARDS:,} shards")
-    return shards or [dataset]
+    if not shards:
+        raise UsageError(f"{what} is empty: its ChainDataset has no shard")
+    return shards
 
 
 def describe_stream(loader: tud.DataLoader[Any], shards: Sequence[Shard]) -> Data:
@@ -85,11 +88,13 @@ class StreamFeed:
         self._device = device
         self._on_skip = on_skip
         self._reading: Reading | None = None
+        self._has_given: set[int] = set()  # Shards, in any lap.
         self._cursor = 0  # The position that the reading gives next.
         self.begin(None, 0, 0)
 
     def begin(self, lap: int | None, seed: int, own_seed: int) -> None:
         self.close()
+        self._lap = lap
         self._seeds = seed, 0 if lap is None else lap + 1
         self._ends: dict[int, int] = {}  # By shard: its first position that holds nothing.
         self._heads: dict[int, Probe] = {}
@@ -141,21 +146,21 @@ class StreamFeed:
             if position >= self._ends.get(shard, position + 1):
                 return False
             if self._reading is None or not shard * STRIDE <= self._cursor <= position:
-                self._stop_reading()
-                seed = randomness.seed_for("shard", *self._seeds, shard)
-                self._reading = Reading(self._loader, self._shards[shard], seed)
-                self._cursor = shard * STRIDE
+                self._reading = self._start_reading(shard)
             self._read_one(self._reading, shard, wanted=self._cursor == position)
         return True
 
     def _read_one(self, reading: Reading, shard: int, *, wanted: bool) -> None:
         position, found = self._cursor, reading.next()
         if found is None:
+            if position == shard * STRIDE and shard in self._has_given:
+                warnings.warn("a stream is empty on being read again; is it used up?", stacklevel=1)
             self._ends[shard] = position
             self._stop_reading()
             return
         self._cursor += 1
         if position == shard * STRIDE:
+            self._has_given.add(shard)
             self._heads[shard] = probes.of_batch(found[0])
         if wanted or not self._is_settled(position):
             self._keep(position, *found)
@@ -180,6 +185,15 @@ class StreamFeed:
         after = bisect.bisect_right(self._settled, position, key=lambda span: span[0])
         return after > 0 and position < self._settled[after - 1][1]
 
+    def _start_reading(self, shard: int) -> Reading:
+        self._stop_reading()
+        set_epoch = getattr(self._shards[shard], "set_epoch", None)
+        if self._lap is not None and callable(set_epoch):
+            set_epoch(self._lap)
+        self._cursor = shard * STRIDE
+        seed = randomness.seed_for("shard", *self._seeds, shard)
+        return Reading(self._loader, self._shards[shard], seed)
+
     def _stop_reading(self) -> None:
         if self._reading:
             self._reading.close()
@@ -188,7 +202,9 @@ class StreamFeed:
 
 def _copy(batch: Any) -> tuple[Any, int]:
     """A batch that shares nothing with this one if that can be had, and about its size."""
-    copies: dict[int, Any] = {}
+    # `deepcopy` would copy all the memory of which a tensor is a view.
+    tensors = (leaf for leaf in probes.leaves(batch) if isinstance(leaf, torch.Tensor))
+    copies: dict[int, Any] = {id(tensor): tensor.clone() for tensor in tensors}
     try:
         twin = copy.deepcopy(batch, copies)
     except (TypeError, RuntimeError):
