@@ -6,10 +6,10 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/paceline demo
 
-# Two at a time: the tests spend most of their time starting and awaiting real processes.
+# Three at a time: the tests spend most of their time starting and awaiting real processes.
 test: .venv/.installed
 	$(BIN)/python -m compileall -q src tests/scripts
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: .venv/.installed
 	$(BIN)/ruff check
