@@ -167,7 +167,7 @@ def test_unequal_batches_in_lockstep_equal_one_large_batch(jobs):
         model, optimizer, data = build()
         loader = DataLoader(data, (4, 6)[RANK], drop_last=True)
         paceline.fit(model, optimizer, loader, step, epochs=1, accumulate=(1, 2)[RANK], policy="sync")
-        torch.testing.assert_close(model.state_dict(), plain.state_dict())
+        assert all(map(torch.allclose, model.parameters(), plain.parameters()))
     """)
 
     assert jobs.run(2, script).finish().records("epoch")[0]["samples"] == 96

@@ -15,7 +15,7 @@ import torch
 from paceline._monitor.log import LogReader
 
 from support.cli import paceline_command
-from support.jobs import SCRIPTS
+from support.jobs import SCRIPTS, WHOLE_TORCH
 
 
 def test_a_monitor_in_a_worker_reports_through_a_coordinator_that_is_replaced(jobs, capsys):
@@ -107,8 +107,6 @@ def test_a_terminal_gets_a_bar_that_leaves_no_trace_among_the_lines(jobs):
 
 def test_under_torchrun_only_rank_0_prints_serves_and_saves(jobs):
     script = jobs.script("""
-        # The kit's stand-in for the compiler lacks what DDP asks of it.
-        del torch._dynamo, sys.modules["torch._dynamo"]
         torch.distributed.init_process_group("gloo")
         rank = torch.distributed.get_rank()
         model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
@@ -124,7 +122,9 @@ def test_under_torchrun_only_rank_0_prints_serves_and_saves(jobs):
         torch.distributed.destroy_process_group()
     """)
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    job = jobs.start(sys.executable, "-m", *torchrun, "--nproc-per-node=2", script).finish()
+    job = jobs.start(
+        sys.executable, "-m", *torchrun, "--nproc-per-node=2", script, env=WHOLE_TORCH
+    ).finish()
 
     assert [line.split()[0] for line in job.out.splitlines()] == [
         *("paceline:", "epoch", "epoch", "trained")
@@ -138,7 +138,6 @@ def test_under_torchrun_only_rank_0_prints_serves_and_saves(jobs):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_gpu_figures_are_the_workers_own_and_monitoring_starts_no_cuda(jobs):
     script = jobs.script("""
-        del torch._dynamo, sys.modules["torch._dynamo"]  # `watch` cannot use the kit's stand-in.
         with paceline.Monitor(dir="plain", rollup={"top": "max", "end": "last"}) as monitor:
             monitor.watch(nn.Linear(1, 1), torch.ones(1, 1))
             monitor.end_epoch()

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from support.checks import assert_one_model
-
-WHOLE_TORCH = {"WHOLE_TORCH": "1"}
+from support.jobs import WHOLE_TORCH
 
 
 def test_a_step_that_one_workers_scaler_skips_shifts_nothing(jobs):
@@ -69,7 +68,9 @@ def test_a_mean_per_token_and_accumulation_equal_one_process(jobs):
         loader = DataLoader(texts, 16, collate_fn=pad)
         history = paceline.fit(model, optimizer, loader, step, epochs=1, accumulate=4, validation=loader, policy="sync")
         expected = {"loss": total / tokens, "val_loss": step(plain, pad(texts))[0].item()}
-        torch.testing.assert_close([model.weight, history], [plain.weight, [expected]])
+        assert torch.allclose(model.weight, plain.weight, rtol=1e-9, atol=1e-12)
+        assert history[0].keys() == expected.keys()
+        assert all(abs(history[0][name] - value) < 1e-9 for name, value in expected.items())
     """)
 
     assert jobs.run(2, script).finish().records("epoch")[0]["samples"] == 300

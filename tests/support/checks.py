@@ -25,5 +25,15 @@ def assert_exactly_once(results):
     assert not (counts > 1).any(), f"trained twice: {(counts > 1).nonzero()[:10].tolist()}"
 
 
+def finish(jobs, job, ranks):
+    """Let a held run go, and check that these ranks end it well."""
+    jobs.touch("go")
+    results = job.finish().results()
+    assert list(results) == ranks
+    assert_exactly_once(results)
+    assert [result["is_primary"] for result in results.values()].count(True) == 1
+    return results
+
+
 def _bytes(tensor):
     return tensor.contiguous().reshape(-1).view(torch.uint8)

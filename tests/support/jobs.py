@@ -16,6 +16,9 @@ import torch
 SCRIPTS = Path(__file__).parent.parent / "scripts"
 PATIENCE_S = 120  # Only a hang takes this long.
 
+WHOLE_TORCH = {"WHOLE_TORCH": "1"}  # See scripts/quick_start.py.
+
+_CAN_TRIM_TORCH = torch.__version__.startswith("2.13") and not torch.cuda.is_available()
 _MARK = "PACELINE_TEST_JOB"
 
 
@@ -35,9 +38,10 @@ class Job:
         self._mark = uuid.uuid4().hex
         self._out, self._err = home / f"{self._mark}.out", home / f"{self._mark}.err"
         self._earlier_lines = len(self._log_lines())
-        folders = (SCRIPTS, more_path, os.environ.get("PYTHONPATH"))
+        folders = (more_path, SCRIPTS, os.environ.get("PYTHONPATH"))
         path = os.pathsep.join(str(each) for each in folders if each)
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+        environment |= {} if _CAN_TRIM_TORCH else WHOLE_TORCH
         environment |= {_MARK: self._mark, **(env or {})}
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
