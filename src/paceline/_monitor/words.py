@@ -49,7 +49,7 @@ def epoch_name(epoch: int, epochs: int | None) -> str:
 
 def epoch_line(record: r.Epoch, epochs: int | None, eta_s: float | None, unit: r.Unit) -> str:
     timing = duration(record.duration_s)
-    if eta_s is not None and epochs and record.epoch + 1 < epochs:
+    if eta_s is not None and (record.epoch + 1 < epochs if epochs else eta_s > 0):
         timing += f"  ETA {duration(eta_s)}"
     parts = [epoch_name(record.epoch, epochs), *metrics(record.metrics), f"[{timing}]"]
     parts += _gpu(record.resources)

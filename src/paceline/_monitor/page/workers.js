@@ -5,6 +5,7 @@ function showWorkers(store, scope) {
   const card = byId("workers");
   if (!isOutdated(card, status, scope.key)) return;
   card.hidden = store.isPlainLoop || !scope.members.length;
+  setText(byId("speed-heading"), status.unit === "batch" ? "Batches/s" : "Samples/s");
   // Bars are relative to the largest share, or those of a large cohort would all be slivers.
   const largest = Math.max(...status.members.map((member) => member.share ?? 0)) || 1;
   syncChildren(card.querySelector("tbody"), scope.members, {
