@@ -77,10 +77,11 @@ def test_a_stream_that_is_split_without_asking_loses_nothing():
         assert sorted(flat(batches_by_epoch(loader, epochs=1)[0][0])) == list(range(40))
 
 
-def test_a_stream_that_shuffles_and_does_not_split_itself_comes_once():
+def test_a_stream_that_shuffles_and_does_not_split_itself_comes_once_and_the_guess_is_told():
     loader = tud.DataLoader(Stream(lambda: random.sample(range(40), 40)), 2, num_workers=2)
 
-    assert sorted(flat(batches_by_epoch(loader, epochs=1)[0][0])) == list(range(40))
+    with pytest.warns(UserWarning, match="only the first loader process's batches"):
+        assert sorted(flat(batches_by_epoch(loader, epochs=1)[0][0])) == list(range(40))
 
 
 def test_a_batch_that_is_a_view_is_kept_without_the_rest_of_its_tensor():

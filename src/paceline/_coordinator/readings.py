@@ -42,6 +42,6 @@ class Readings:
                 "data",
                 f"the data of {member} {how} than on another reading of it, so samples may be "
                 "missed or repeated; a stream or sampler must give every worker all of its items "
-                "in one order: do not split it by rank, and seed any generator of its own",
+                "in one order: do not split it by rank, and give its shuffle a seed",
                 member.rank,
             )

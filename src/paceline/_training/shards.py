@@ -1,6 +1,7 @@
 """One reading of one shard, which gives the same batches on every worker."""
 
 import contextlib
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,12 @@ from torch.utils import data as tud
 from paceline._protocol.job import Probe
 from paceline._training import probes, randomness, trees
 from paceline._training.loaders import process_options, shut_down
+
+_GUESSED_REPEAT = (
+    "only the first loader process's batches are used, because the stream draws random numbers and "
+    "does not seem to split itself; if it does, read get_worker_info().id in its __iter__, and if "
+    "not, set num_workers=1"
+)
 
 
 class _Delivery(NamedTuple):
@@ -74,6 +81,8 @@ class Reading:
             else:
                 alike = delivery.drew or head == self._head
             self._repeats[delivery.process] = delivery.process > 0 and alike and not delivery.asked
+            if self._repeats[delivery.process] and head != self._head:
+                warnings.warn(_GUESSED_REPEAT, stacklevel=1)
         return self._repeats[delivery.process]
 
 
