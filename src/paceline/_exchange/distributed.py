@@ -1,6 +1,7 @@
 """The exchange on torch.distributed, made so that no wait for a peer is final."""
 
 import ctypes
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from paceline._exchange.staging import Staging
 from paceline._protocol.messages import Group, Publish, Route
 
 _POLL_S = 0.02
+_ONE_HOP_BYTES = 2**19  # For all members together. Up to here, delays cost more than bytes.
 
 _Native = GlooGroup | NcclGroup
 
@@ -91,6 +93,10 @@ class DistributedExchange:
         self._native = last
 
     def all_reduce(self, tensor: Tensor) -> None:
+        native = self._native
+        if isinstance(native, GlooGroup) and tensor.nbytes * native.size <= _ONE_HOP_BYTES:
+            self._sum_in_one_hop(tensor, native)
+            return
         options = dist.AllreduceOptions()
         options.timeout = self._timeout
         self._run(tensor, lambda native, staged: native.backend.allreduce([staged], options))
@@ -126,6 +132,15 @@ class DistributedExchange:
                 # Leaked on purpose: its destructor would hold up the process's exit.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(entry))
         self._stuck = []
+
+    def _sum_in_one_hop(self, flat: Tensor, native: GlooGroup) -> None:
+        """Gloo's ring takes two hops for each member. Here all send to all, and add alike."""
+        options = dist.AllToAllOptions()
+        options.timeout = self._timeout
+        sent = flat.cpu().repeat(native.size)
+        received = torch.empty_like(sent)
+        self._run(sent, lambda *_: native.backend.alltoall_base(received, sent, [], [], options))
+        flat.copy_(functools.reduce(Tensor.add_, received.view(native.size, len(flat))))
 
     def _connect(
         self, group: Group, address: str, beacon: Beacon | None, outcome: list[_Native | Exception]

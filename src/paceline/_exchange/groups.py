@@ -27,6 +27,7 @@ class GlooGroup:
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         options._timeout = timedelta(seconds=CONNECT_TIMEOUT_S)
         options._threads = 1
+        self.size = size
         self.store = store  # torch does not keep the Python half of a store alive.
         self.backend: Any = dist.ProcessGroupGloo(store, index, size, options)
 

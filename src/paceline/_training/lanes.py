@@ -109,7 +109,9 @@ class Lane:
                 velocity = block.of(self.state[VELOCITY]).mul_(step.momentum).add_(change)
                 if step.of_change != 1:
                     committed.add_(change.mul_(step.of_change - 1))
-                committed.add_(torch.mul(velocity, step.of_velocity, out=change))
+                # The scratch buffer's head is used up by now, and stays in the cache.
+                spare = self._scratch[: len(change)]
+                committed.add_(torch.mul(velocity, step.of_velocity, out=spare))
             torch._foreach_copy_(block.local, views)
         return distance, length
 
