@@ -24,15 +24,16 @@ from suite.heat import Heat
 from suite.tables import Group, Row, markdown, spread
 from suite.trial import Device, Result, Trial
 
-SECONDS = 14
+SECONDS = 22
 
 _GROUP, _BARE = "100 MB", "bare all-reduce"
 _WARM_UP, _ALL_REDUCES = 2, 10
+_PLAIN_STEPS = 20  # The heap still grows in the first few.
 _SHORT_WINDOWS = {"overhead_target": "0.9"}
 
 
 def measure(heat: Heat) -> None:
-    trial = heat.trial(workloads.large(80, heat.size(1024, 256)), [Device()] * 2)
+    trial = heat.trial(workloads.large(heat.size(240, 80), heat.size(1024, 256)), [Device()] * 2)
     heat.run(_GROUP, _BARE, _bare, trial)
     heat.run(_GROUP, paced.NAME, _rounds, replace(trial, settings=_SHORT_WINDOWS | trial.settings))
 
@@ -70,7 +71,7 @@ def _script(trial: Trial) -> Result:
         workload.loss(model, batch).backward()
         optimizer.step()
 
-    for _ in range(_WARM_UP):
+    for _ in range(_PLAIN_STEPS):
         step(next(iter(loader)))
     plain_bytes = training_bytes = _peak_bytes()
     with paceline.Run(model, optimizer, loader, epochs=1) as run:
