@@ -66,39 +66,59 @@ def test_workers_finish_an_epoch_together():
     assert max(s.busy_s for s in last) - min(s.busy_s for s in last) <= 0.031
 
 
-def test_the_window_at_most_doubles_until_synchronising_is_cheap_and_then_shrinks():
+def test_the_window_grows_by_steps_until_synchronising_is_cheap_and_then_shrinks():
     world = World(make_job(60_000), 2, speeds(0.01, 0.02), exchange_s=0.2)
     world.later(250, setattr, world, "exchange_s", 0.002)
     lengths = windows(world.run())
 
+    # The first timed window, of 0.2 s, is no longer than an exchange.
+    assert lengths[:2] == pytest.approx([0.8, 1.6])
     assert all(0.5 <= after / before <= 2 for before, after in itertools.pairwise(lengths))
     assert max(lengths) == pytest.approx(0.2 / 0.02, rel=0.15)
     assert lengths[-1] < 0.5
 
 
+def test_a_young_run_pays_for_windows_that_add_an_eighth_to_its_training():
+    world = World(make_job(80_000), 4, speeds(*[0.01] * 4), exchange_s=0.1).run()
+
+    rounds = [round_ for round_ in world.of(records.Round) if round_.reason]
+    young = [round_ for round_ in rounds if "the run is young" in round_.reason]
+    # Four equal workers may spend 1 + 8 * 3/4 times the target, and do 400 steps a second.
+    for round_ in young[3:]:
+        assert round_.window_s == pytest.approx(max(0.1 / 0.14, round_.step / 400 / 8), rel=0.15)
+    assert len(young) > 20 and young == rounds[: len(young)]
+    assert rounds[len(young) + 5].window_s == pytest.approx(0.1 / 0.02, rel=0.15)
+
+
+def test_a_young_run_pays_next_to_nothing_where_one_worker_does_nearly_all():
+    world = World(make_job(3000), 2, speeds(0.002, 0.1), exchange_s=0.1).run()
+
+    assert windows(world)[:2] == pytest.approx([2, 4], rel=0.15)
+
+
 @pytest.mark.parametrize("guard", [True, False])
 def test_the_drift_guard_beats_the_overhead_target(guard):
     script = Script(drift=lambda worker: 0.06 + worker.now / 1000)
-    world = World(make_job(12_000, drift_guard=guard), 2, script, exchange_s=0.5).run()
+    world = World(make_job(12_000, drift_guard=guard), 2, script, exchange_s=0.045).run()
 
     held = [r for r in world.of(records.Round) if r.reason and r.reason.startswith("held: drift")]
     assert bool(held) == bool(world.alerts("drift")) == guard
-    assert (max(windows(world)) < 2) if guard else (max(windows(world)) > 20)
+    assert (max(windows(world)) < 1) if guard else (max(windows(world)) > 2)
 
 
 def test_drift_is_forgotten_once_there_is_none_to_measure():
-    script = Script(drift=lambda worker: 0.06 + worker.now / 1000 if worker.now < 5 else None)
-    world = World(make_job(12_000), 2, script, exchange_s=0.5).run()
+    script = Script(drift=lambda worker: 0.06 + worker.now / 1000 if worker.now < 2 else None)
+    world = World(make_job(12_000), 2, script, exchange_s=0.045).run()
 
     assert any(r.reason and r.reason.startswith("held") for r in world.of(records.Round))
-    assert max(windows(world)) > 10 and world.alerts("drift") == []
+    assert max(windows(world)) > 2 and world.alerts("drift") == []
 
 
 def test_drift_that_rises_but_stays_small_holds_nothing():
     script = Script(drift=lambda worker: worker.now / 10_000)
-    world = World(make_job(12_000), 2, script, exchange_s=0.5).run()
+    world = World(make_job(12_000), 2, script, exchange_s=0.045).run()
 
-    assert max(windows(world)) > 20
+    assert max(windows(world)) > 2
 
 
 def test_sync_is_one_step_each_in_the_order_of_the_data():

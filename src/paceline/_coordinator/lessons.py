@@ -7,7 +7,7 @@ from paceline._coordinator.bench import Bench
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.pacing import Plan
 from paceline._coordinator.roster import Member, Roster
-from paceline._coordinator.tuner import Tuner
+from paceline._coordinator.tuner import Tuner, Youth
 from paceline._protocol import records, spans
 from paceline._protocol.job import Job
 from paceline._protocol.messages import Work
@@ -32,14 +32,15 @@ class Lessons:
         duration_s: float,
         exchange_s: float,
         epoch_size: int | None,
+        behind: int,
     ) -> records.Round:
-        """The record lacks the fields that say where the run is."""
+        """`behind` positions came before this round. The record does not say where the run is."""
         drift = max((w.drift for w in reports.values() if w.drift is not None), default=None)
         done = {m: (spans.size(work.trained), work.busy_s) for m, work in good.items()}
         sync_s = reason = None
         if clean and good:
             sync_s = max(0.0, duration_s - max(work.busy_s for work in reports.values()))
-            reason = self._tune(plan, good, sync_s, exchange_s, drift)
+            reason = self._tune(plan, good, sync_s, exchange_s, drift, behind)
         # While the window still grows, the next round will be cheaper, unless the epoch bounds it.
         bounded = epoch_size and 2 * sum(count for count, _ in done.values()) > epoch_size
         if reason and (bounded or not self.tuner.grew):
@@ -65,6 +66,7 @@ class Lessons:
         sync_s: float,
         exchange_s: float,
         drift: float | None,
+        behind: int,
     ) -> str | None:
         step_s = {m: s for m in good if m.speed.warm and (s := m.speed.step_s)}
         settings = self._job.settings
@@ -72,19 +74,22 @@ class Lessons:
         if settings.policy == "sync" or calibrating or len(step_s) < len(good):
             return None
         anchor_s = max(step_s.values())
+        rates = {m: m.grain / s for m, s in step_s.items()}
+        rate = sum(rates.values())
         waiting_s = 0.0
         if not settings.lockstep:
             # Steps do not end together. That costs up to one step a round, which a longer window
             # spreads thinner. Any wait beyond it would only grow with the window.
             longest_s = max(work.busy_s for work in good.values())
-            rates = {m: m.grain / s for m, s in step_s.items()}
-            lost = sum((longest_s - good[m].busy_s) * rate for m, rate in rates.items())
-            waiting_s = min(anchor_s, lost / sum(rates.values()))
+            lost = sum((longest_s - good[m].busy_s) * own for m, own in rates.items())
+            waiting_s = min(anchor_s, lost / rate)
+        trained = behind + sum(spans.size(work.trained) for work in good.values())
         limits_s = (work.longest_window_s for work in good.values())
         reason = self.tuner.observe(
             cost_s=sync_s + waiting_s,
             anchor_s=anchor_s,
             drift=drift,
+            youth=Youth(trained / rate, 1 - sum((own / rate) ** 2 for own in rates.values())),
             # A lead is at most a window, so a shorter one could not cover the exchange.
             least_s=exchange_s if settings.policy == "async" else 0.0,
             lr=max((work.lr for work in good.values() if work.lr), default=None),

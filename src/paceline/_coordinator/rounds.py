@@ -288,6 +288,7 @@ class Rounds:
             duration_s=self._out.now - round_.opened_at,
             exchange_s=self._exchanges.took_s if action == "apply" else 0.0,
             epoch_size=horizon.epoch_size(self._job, before),
+            behind=before.step * before.grain,
         )
         rejected = {m: work.non_finite for m, work in reports.items() if work.non_finite}
         self._journal.commit(self._next_progress(good, void), members, action, exchange)

@@ -3,12 +3,22 @@
 import statistics
 from collections import deque
 from itertools import pairwise
+from typing import NamedTuple
 
 from paceline._coordinator.guards import DRIFT_LIMIT, RISES, Guards
 from paceline._protocol.settings import Settings
 
 FIRST_WINDOW_STEPS = 10
 _ROUNDS_HELD_BEFORE_ALERT = 8
+
+# A young model changes fast, and averaging long windows of it loses more than rounds cost.
+_YOUNG_SHARE = 0.125  # Of all training so far: the most that one window should add,
+_YOUNG_EXTRA_TARGETS = 8  # for at most this many more times `overhead_target`.
+
+
+class Youth(NamedTuple):
+    trained_s: float  # What all training so far would take this cohort.
+    dispersion: float  # `1 - sum(share**2)`: 0 for one worker, and near 1 for many.
 
 
 class Tuner:
@@ -35,6 +45,7 @@ class Tuner:
         cost_s: float,
         anchor_s: float,
         drift: float | None,
+        youth: Youth,
         least_s: float = 0.0,
         lr: float | None = None,
         longest_s: float | None = None,
@@ -52,7 +63,7 @@ class Tuner:
         self._rounds_held = self._rounds_held + 1 if self._drift_is_rising() else 0
 
         before = self.window_s or FIRST_WINDOW_STEPS * anchor_s
-        reason = self._follow_the_cost(before, anchor_s, least_s)
+        reason = self._follow_the_cost(before, anchor_s, least_s, youth)
         ceiling = self._guards.ceiling(before, self._drifts, lr, longest_s)
         assert self.window_s is not None
         self.grew = self.window_s > before
@@ -61,17 +72,21 @@ class Tuner:
             return f"{'shrunk' if self.window_s < before else 'held'}: {ceiling[1]}"
         return reason
 
-    def _follow_the_cost(self, before: float, anchor_s: float, least_s: float) -> str:
+    def _follow_the_cost(self, before: float, anchor_s: float, least_s: float, youth: Youth) -> str:
         cost_s = statistics.median(self._costs_s)
-        wanted = max(cost_s / self._target, least_s)
+        wanted = cost_s / self._target
         overhead = f"synchronising costs {cost_s / before:.1%} of the window"
-        if least_s and wanted == least_s:
-            overhead = f"an exchange takes {least_s / before:.0%} of the window"
+        affordable_s = wanted / (1 + _YOUNG_EXTRA_TARGETS * youth.dispersion)
+        young_s = max(_YOUNG_SHARE * youth.trained_s, FIRST_WINDOW_STEPS * anchor_s, affordable_s)
+        if young_s < wanted:
+            wanted, overhead = young_s, f"the run is young; {overhead}"
+        if least_s > wanted:
+            wanted, overhead = least_s, f"an exchange takes {least_s / before:.0%} of the window"
         if wanted > before and self._rounds_held:
             self.window_s = before
             return f"held: drift has risen {RISES} rounds running, to {self._drifts[-1]:.3f}"
         if wanted > before:
-            self.window_s = min(wanted, 2 * before)
+            self.window_s = min(wanted, (4 if cost_s > before / 2 else 2) * before)
             return f"grown: {overhead}"
         if wanted < 0.75 * before and before > anchor_s:
             self.window_s = max(wanted, before / 2, anchor_s)
