@@ -294,6 +294,33 @@ def test_a_worker_lost_while_the_coordinator_is_down_is_reported_and_counted(fau
     assert saves(world)[-1] == ("failure", 0)
 
 
+def _outlived_by_a_joiner(*, dies):
+    """The one worker loses its link, and then the coordinator dies. A joiner reaches the next."""
+    world = World(make_job(3000, heartbeat_timeout=5), 1)
+    holder = world.workers[0]
+    world.later(3, lambda: (world.cut(holder.link), world.freeze(holder, 3)))
+    world.later(3.4, world.kill_coordinator)
+    world.later(3.5, world.spawn, 1)
+    if dies:
+        world.later(3.5, world.kill, holder)
+    return world.run()
+
+
+def test_a_new_coordinator_waits_for_a_model_that_the_last_one_had_lost_touch_with():
+    world = _outlived_by_a_joiner(dies=False)
+
+    assert [entered.worker.rank for entered in world.of(records.Entered)] == [0, 1, 0]
+    assert [worker.rank for worker in world.finishers] == [0, 1]
+    assert len(world.of(records.Started)) == 1
+
+
+def test_a_new_coordinator_gives_up_when_no_model_turns_up():
+    world = _outlived_by_a_joiner(dies=True)
+
+    assert world.ended.status == 1 and "no worker is left" in world.ended.reason
+    assert world.now < 12
+
+
 def test_the_last_worker_saves_though_it_crashed_while_the_coordinator_was_down():
     world = World(make_job(3000), 1)
     world.later(3, world.kill_coordinator)

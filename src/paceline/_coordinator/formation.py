@@ -21,6 +21,7 @@ class Formation:
         self._first = first
         self._scripts = {first.script}
         self._launched = muster.launched
+        self._term = muster.term
         self._since = now
 
     @property
@@ -37,6 +38,12 @@ class Formation:
     def expects(self, rank: int, pid: int) -> bool:
         former = self.missing.get(rank)
         return rank in self.missing and (former is None or former.pid == pid)
+
+    def awaits_a_model(self, roster: Roster, now: float) -> bool:
+        """A worker that was dialling again when the last coordinator died is in no muster."""
+        if not self._term or roster.any_with_a_model():
+            return False
+        return now <= self._since + self.job.settings.heartbeat_timeout
 
     def is_overdue(self, now: float) -> bool:
         return now > self._since + self._timeout_s
