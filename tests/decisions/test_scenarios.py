@@ -127,6 +127,22 @@ def test_a_commit_that_reached_one_worker_outlives_that_worker():
     assert len(world.finishers) == 2
 
 
+def test_a_worker_back_from_between_epochs_waits_for_the_evicted_holder_of_the_model():
+    script = Script(bottom_s=lambda worker: 10 if worker.rank else 0.001)
+    world = World(make_job(1000, epochs=2, heartbeat_timeout=5), 2, script)
+
+    def freeze_once(worker, message):
+        first = worker.rank == 0 and not worker.frozen_until
+        if first and isinstance(message, m.Window) and worker.progress.epoch:
+            world.freeze(worker, 10)
+
+    world.watchers.append(freeze_once)
+    world.run()
+
+    assert [departed.worker.rank for departed in world.of(records.Departed)] == [0]
+    assert world.ended.status == 0 and len(world.finishers) == 2
+
+
 def test_a_frozen_worker_is_left_behind_long_before_it_is_evicted():
     world = World(make_job(9000, heartbeat_timeout=30), 2)
     world.on(m.Window, lambda worker: world.freeze(worker, 40), nth=8)

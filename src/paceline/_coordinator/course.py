@@ -156,6 +156,8 @@ class Course:
             if wants_window or too_soon or member.needs_state or not member.current:
                 return False
         if self._roster.primary is None:
+            if not self._roster.any_current():
+                return False
             self._roster.elect(self._roster.current())
         epoch = None if progress.stage == "done" else progress.epoch
         self._out.send(member.link, Proceed(epoch, self._roster.cohort))
