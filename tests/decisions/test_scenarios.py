@@ -337,6 +337,17 @@ def test_a_new_coordinator_gives_up_when_no_model_turns_up():
     assert world.now < 12
 
 
+@pytest.mark.parametrize("departure", ["preempt", "crash"])
+def test_a_new_coordinator_waits_for_an_heir_that_the_last_one_had_lost_touch_with(departure):
+    world = World(make_job(3000), 2)
+    departing, heir = world.workers
+    world.later(3, lambda: (world.cut(heir.link), world.freeze(heir, 1.5)))
+    world.later(3.4, world.kill_coordinator)
+    world.later(3.5, getattr(world, departure), departing)
+
+    assert world.run().finishers == [heir]
+
+
 def test_the_last_worker_saves_though_it_crashed_while_the_coordinator_was_down():
     world = World(make_job(3000), 1)
     world.later(3, world.kill_coordinator)

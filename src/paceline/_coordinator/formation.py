@@ -1,8 +1,10 @@
 """Who may enter the run, and when it has everyone that it needs to begin."""
 
 import itertools
+from collections.abc import Set
 
-from paceline._coordinator.roster import Roster
+from paceline._coordinator.losses import REDIAL_S
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import folder_differences, job_differences
 from paceline._protocol.messages import Hello, Worker
@@ -39,11 +41,13 @@ class Formation:
         former = self.missing.get(rank)
         return rank in self.missing and (former is None or former.pid == pid)
 
-    def awaits_a_model(self, roster: Roster, now: float) -> bool:
-        """A worker that was dialling again when the last coordinator died is in no muster."""
-        if not self._term or roster.any_with_a_model():
+    def awaits_a_model(self, roster: Roster, departing: Set[Member], now: float) -> bool:
+        """A worker that was dialling again when the last coordinator died is in no muster, and may
+        be the only one who can go on. Those who are `departing` cannot wait long for it."""
+        if not self._term or any(each.progress and each not in departing for each in roster):
             return False
-        return now <= self._since + self.job.settings.heartbeat_timeout
+        patience_s = REDIAL_S if roster.any_with_a_model() else self.job.settings.heartbeat_timeout
+        return now <= self._since + patience_s
 
     def is_overdue(self, now: float) -> bool:
         return now > self._since + self._timeout_s

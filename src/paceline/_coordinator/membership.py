@@ -136,7 +136,9 @@ class Membership:
 
     def _form(self) -> bool:
         formation = self._formation
-        if formation.awaits_a_model(self.roster, self._out.now):
+        if formation.awaits_a_model(
+            self.roster, self._crashes.keys() | self._leavers, self._out.now
+        ):
             return False
         if formation.missing and (formation.after_restart or not self.course.ending):
             if not formation.is_overdue(self._out.now):
