@@ -150,9 +150,10 @@ class Coordinator:
     def _after_the_end(self, event: e.Event, ended: records.Ended) -> None:
         """A worker may still turn up: it was slow to start, or missed the verdict."""
         match event:
-            case e.Received(link, m.Hello(worker, standing=m.Standing(progress=held))):
-                got_the_last_commit = held is not None and held.commit == ended.commit
-                self._out.send(link, _verdict(ended, worker if got_the_last_commit else None))
+            case e.Received(link, m.Hello(worker, standing=held)):
+                has_model = held.progress is not None and held.progress.commit == ended.commit
+                has_state = not held.needs_state or worker.rank == ended.primary
+                self._out.send(link, _verdict(ended, worker if has_model and has_state else None))
             case e.Received(link, m.Reserve()):
                 self._out.send(link, _verdict(ended, None))
 

@@ -164,10 +164,12 @@ def _finish_together(members: Sequence[Member], step_s: Mapping[int, float], lef
 
 
 def _add_probes(members: Sequence[Member], steps: Steps) -> None:
-    busiest = max(steps, key=steps.__getitem__)
+    """A probe replaces at least its own size, or the epoch would run past its limit on steps."""
+    busiest = max(members, key=lambda member: steps[member.rank])
     for member in members:
-        if not steps[member.rank] and member.speed.due_a_probe and steps[busiest] > 1:
-            steps[busiest] -= 1
+        replaced = math.ceil(member.grain / busiest.grain)
+        if not steps[member.rank] and member.speed.due_a_probe and steps[busiest.rank] > replaced:
+            steps[busiest.rank] -= replaced
             steps[member.rank] = 1
 
 
