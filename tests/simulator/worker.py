@@ -287,6 +287,8 @@ class SimWorker:
 
     def _save(self, save):
         error = "No space left on device" if self.script.cannot_save(self) else None
-        saved = m.Saved(save.request, self.progress.round, save.reason, "path", error)
-        self.saved.append((self.progress.epoch, self.progress.stage, self.state))
+        error = error if self.progress else "it has not taken in the run's model"
+        held = self.progress or first_progress(self.job)
+        saved = m.Saved(save.request, held.round, save.reason, "path", error)
+        self.saved.append((held.epoch, held.stage, self.state))
         self.world.later(self.script.save_s(self), self.send, saved, owner=self)

@@ -22,6 +22,7 @@ from torch import nn
 import paceline
 from paceline import UsageError
 from paceline._protocol.messages import Save
+from paceline._protocol.progress import Progress
 from paceline._training import checkpoint, trees
 from paceline._training.saver import Saver
 
@@ -308,6 +309,19 @@ def test_the_newest_request_is_answered_even_if_an_older_one_comes_after_it(monk
     saver.wait(60)
 
     assert answers[-1].request == 3
+
+
+def test_a_worker_that_has_taken_in_no_commit_writes_no_checkpoint():
+    _, _, run = train("run")
+    run._replica.progress = Progress(seed=0, grain=3, size=30)  # As a joiner begins.
+    answers = []
+    saver = Saver(run._replica, run._job, run._seat.store(run._job.settings), answers.append)
+    saver.folder = Path("joiner")
+    saver.save(Save(1, "epoch"))
+    saver.wait(60)
+
+    assert [answer.error for answer in answers] == ["it has not taken in the run's model"]
+    assert not list(Path("joiner").glob("checkpoints/*"))
 
 
 def test_a_changed_schedule_applies_from_the_resumed_step(capsys):

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from paceline._folder import checkpoint_path
+from paceline._protocol.errors import RunFailed
 from paceline._protocol.job import Job
 from paceline._protocol.messages import Save, Saved, SaveReason
 from paceline._protocol.sums import Metrics
@@ -75,6 +76,8 @@ class Saver:
     def _snapshot(self, reason: SaveReason) -> checkpoint.Snapshot:
         replica = self._replica
         with replica.held_still():
+            if not replica.progress.commit:  # A joiner that crashed with its first one unread.
+                raise RunFailed("it has not taken in the run's model")
             parts = replica.export() | {"random": randomness.export(replica.weights.device)}
             values = parts["weights"]["values"]
             model = {
