@@ -348,6 +348,15 @@ def test_a_new_coordinator_waits_for_an_heir_that_the_last_one_had_lost_touch_wi
     assert world.run().finishers == [heir]
 
 
+def test_a_crash_does_not_end_the_run_while_the_other_worker_dials_again():
+    world = World(make_job(3000), 2)
+    crashing, heir = world.workers
+    world.later(3, lambda: (world.cut(heir.link), world.freeze(heir, 1)))
+    world.later(3.5, world.crash, crashing)
+
+    assert world.run().finishers == [heir]
+
+
 def test_the_last_worker_saves_though_it_crashed_while_the_coordinator_was_down():
     world = World(make_job(3000), 1)
     world.later(3, world.kill_coordinator)

@@ -191,11 +191,13 @@ class Membership:
             has_trained = member.progress is not None and member.progress.commit > 0
             if has_trained and not self.roster.any_current():
                 continue  # It may turn out to hold the newest model.
+            alone = not any(other.progress for other in self.roster if other is not member)
+            if alone and self._losses.may_return(self._out.now, soon=True):
+                continue
             del self._crashes[member]
             what = f"{member} {crash.error} while {member.doing}"
             if crash.stack:
                 self._out.alert("stall", f"{what}:\n{crash.stack}", member.rank)
-            alone = not any(other.progress for other in self.roster if other is not member)
             stays = self.roster.current() == [member] and (alone or self.course.ending)
             if stays:
                 self.course.lost(member)
