@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from paceline._protocol import horizon
-from paceline._protocol.spans import STRIDE
+from paceline._protocol.spans import STRIDE, split
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Oracle:
         self.models = {}  # By commit.
         self.cut_short = set()  # Laps that some script chose to leave.
         self.stopped = False
+        self.grains = set()  # Of every worker that was started.
 
     def bits(self, spans):
         """A bit for each sample in the spans. Positions past the end of a shard have none."""
@@ -37,6 +38,12 @@ class Oracle:
                 mask |= ((1 << end) - (1 << start)) << offset
             offset += length
         return mask
+
+    def dealt(self, lease, grain):
+        """While all steps have one size, each is a step that one process would have made."""
+        if len(self.grains) == 1 and not self.job.recipe.data.shards:
+            for step in split(lease, grain):
+                assert len(step) == 1 and step[0][0] % grain == 0, f"a step is made of {step}"
 
     def committed(self, progress, model):
         assert self.models.setdefault(progress.commit, model) == model, "workers disagree"

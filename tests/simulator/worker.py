@@ -23,6 +23,7 @@ class SimWorker:
     def __init__(self, world, rank, pid, job, *, joiner):
         self.world, self.rank, self.script = world, rank, world.script
         self.job = job = self.script.job(self, job)
+        world.oracle.grains.add(self.job.recipe.grain)
         self.identity = m.Worker(rank, "sim", pid, gpu=world.script.gpu(self))
         self.model = self.module = Model({})
         self.progress = None if joiner else first_progress(job)
@@ -124,6 +125,7 @@ class SimWorker:
         assert self.progress.place == training(self.epoch), "a window for another epoch"
         grain, began = self.job.recipe.grain, self.now
         assert window.steps and window.lease, "a window with nothing to do"
+        self.world.oracle.dealt(window.lease, grain)
         lease, void = self._read(window.lease)
         available = min(window.steps, spans.pieces(lease, grain))
         assert led <= available, "a lead beyond the limit"

@@ -20,22 +20,25 @@ class Ledger:
         return self._size - spans.size(self.trained)
 
     def lease(
-        self, counts: Mapping[int, int], *, turns: Mapping[int, int] | None = None
+        self, steps: Mapping[int, int], grains: Mapping[int, int], *, in_turns: bool = False
     ) -> dict[int, Spans]:
-        """Give each rank a lease of so many positions while they last, and free all others.
+        """Give each rank a lease of so many steps while positions last, and free all others.
+        `grains` are the positions in each rank's step.
 
-        A worker keeps the front of its old lease, which its loader has prefetched. With `turns`,
-        each takes that many at a time, so that lockstep workers move through the order together.
+        A worker keeps the front of its old lease, which its loader has prefetched. It keeps whole
+        steps only: positions added behind a lap's short last step would fill that up, and shift
+        every batch after it. `in_turns`, each takes one step at a time, so that lockstep workers
+        move through the order together.
         """
-        leases = {rank: spans.cut(self.held(rank), count)[0] for rank, count in counts.items()}
+        held = {r: min(n, spans.size(self.held(r)) // grains[r]) for r, n in steps.items()}
+        leases = {r: spans.cut(self.held(r), n * grains[r])[0] for r, n in held.items()}
         taken = spans.union([*self.trained, *(span for own in leases.values() for span in own)])
         free = deque(spans.gaps(taken, self._size))
-        held = {rank: spans.size(own) for rank, own in leases.items()}
-        turns = turns or counts
-        for depth in range(1, max(-(-counts[r] // (turns[r] or 1)) for r in counts) + 1):
-            for rank, count in counts.items():
-                if (more := min(count, depth * turns[rank]) - held[rank]) > 0:
-                    leases[rank] += self._take(free, more, rank)
+        deepest = max(steps.values())
+        for depth in range(1, deepest + 1) if in_turns else [deepest]:
+            for rank, wanted in steps.items():
+                if (more := min(wanted, depth) - held[rank]) > 0:
+                    leases[rank] += self._take(free, more * grains[rank], rank)
                     held[rank] += more
         self._leases = {rank: spans.join(own) for rank, own in leases.items()}
         return self._leases
@@ -90,10 +93,10 @@ class ShardLedger(Ledger):
         self._homes: dict[int, int] = {}  # Each rank's shard.
 
     def lease(
-        self, counts: Mapping[int, int], *, turns: Mapping[int, int] | None = None
+        self, steps: Mapping[int, int], grains: Mapping[int, int], *, in_turns: bool = False
     ) -> dict[int, Spans]:
-        self._homes = {rank: shard for rank, shard in self._homes.items() if rank in counts}
-        return super().lease(counts, turns=turns)
+        self._homes = {rank: shard for rank, shard in self._homes.items() if rank in steps}
+        return super().lease(steps, grains, in_turns=in_turns)
 
     def _take(self, free: deque[Span], count: int, rank: int) -> Spans:
         taken: Spans = ()

@@ -89,8 +89,7 @@ class Rounds:
         if not progress.trained and settings.policy != "sync":
             self._ledger.offer_starters({m.rank: m.lookahead * m.grain for m in members})
         plan = self._plan(members)
-        wanted = {rank: steps * grains[rank] for rank, steps in plan.lease.items()}
-        leases = self._ledger.lease(wanted, turns=grains if settings.policy == "sync" else None)
+        leases = self._ledger.lease(plan.lease, grains, in_turns=settings.policy == "sync")
         cohort = self._roster.cohort
         cohort_steps = sum(plan.expected[rank] * grains[rank] for rank in grains) / progress.grain
         self._round = _Round(self._out.now, set(), plan)
