@@ -288,12 +288,13 @@ def test_a_window_without_an_optimizer_step_warns_once():
 
 def test_a_bad_step_is_rolled_back_with_its_gradients_and_done_again():
     model, optimizer = build()
-    poison, starts_clean = {15}, []
+    poison, seen, starts_clean = {15}, set(), []
     with paceline.Run(model, optimizer, DATA, batch_size=2, accumulate=2, epochs=1) as run:
         for epoch in run.epochs():
-            for x, _ in epoch:
-                if not poison and run.step == 10 and not starts_clean:
+            for x, y in epoch:
+                if int(y[0]) in seen and not starts_clean:
                     starts_clean.append(all(p.grad is None for p in model.parameters()))
+                seen.add(int(y[0]))
                 factor = float("inf") if run.step in poison else 1.0
                 poison.discard(run.step)
                 (model.eval()(x).sum() * factor).backward()
