@@ -101,8 +101,9 @@ def report(
     )
     print("|---|---|---|---|")
     for kind in sorted(set(faults)):
+        # A gap can begin just before the fault that causes it, so it goes by where it ends.
         gaps = [
-            max(end - start for start, end in beats if end > struck and start < over)
+            max(end - start for start, end in beats if struck < end <= over)
             for fault, (struck, over) in zip(faults, itertools.pairwise(moments), strict=True)
             if fault == kind
         ]
