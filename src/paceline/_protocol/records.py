@@ -35,11 +35,11 @@ AlertKind = Literal[
 ]
 
 
-class _Record(Struct, frozen=True, tag=str.lower, omit_defaults=True):
-    pass
+class _Record(Struct, frozen=True, omit_defaults=True):
+    """Run logs store each record under its `tag` and its fields' names, so those never change."""
 
 
-class Opened(_Record, frozen=True):
+class Opened(_Record, frozen=True, tag="opened"):
     """A coordinator has met its first worker, and owns the run folder."""
 
     folder: str
@@ -47,7 +47,7 @@ class Opened(_Record, frozen=True):
     term: int = 0  # Coordinators that this launch has had before.
 
 
-class Started(_Record, frozen=True, kw_only=True):
+class Started(_Record, frozen=True, kw_only=True, tag="started"):
     workers: tuple[Worker, ...]
     epochs: int | None = None
     samples: int | None = None  # In one epoch.
@@ -58,14 +58,14 @@ class Started(_Record, frozen=True, kw_only=True):
     step: int | None = None
 
 
-class Entered(_Record, frozen=True):
+class Entered(_Record, frozen=True, tag="entered"):
     """A worker became a member: at the start, as a joiner, or by reconnecting."""
 
     worker: Worker
     hardware: Hardware = Hardware()
 
 
-class Departed(_Record, frozen=True):
+class Departed(_Record, frozen=True, tag="departed"):
     worker: Worker
     cause: Cause
 
@@ -80,7 +80,7 @@ class Share(Struct, frozen=True, omit_defaults=True):
     sums: Sums = {}  # The first few metrics.
 
 
-class Round(_Record, frozen=True, kw_only=True):
+class Round(_Record, frozen=True, kw_only=True, tag="round"):
     round: int
     epoch: int
     step: int
@@ -95,7 +95,7 @@ class Round(_Record, frozen=True, kw_only=True):
     reason: str | None = None  # and why, if this round had a say in it.
 
 
-class Epoch(_Record, frozen=True, kw_only=True):
+class Epoch(_Record, frozen=True, kw_only=True, tag="epoch"):
     epoch: int
     duration_s: float
     metrics: Metrics
@@ -104,7 +104,7 @@ class Epoch(_Record, frozen=True, kw_only=True):
     resources: Resources = Resources()
 
 
-class Vitals(_Record, frozen=True):
+class Vitals(_Record, frozen=True, tag="vitals"):
     """A worker's pulse. Its slices end at the time of this record."""
 
     rank: int
@@ -112,45 +112,45 @@ class Vitals(_Record, frozen=True):
     resources: Resources
 
 
-class Metadata(_Record, frozen=True):
+class Metadata(_Record, frozen=True, tag="metadata"):
     """Adds to what earlier ones said."""
 
     values: dict[str, str]
 
 
-class Model(_Record, frozen=True):
+class Model(_Record, frozen=True, tag="model"):
     view: ModelView
 
 
-class Serving(_Record, frozen=True):
+class Serving(_Record, frozen=True, tag="serving"):
     """The dashboard is up. `url` may hold its token, so this record is never stored."""
 
     url: str
     address: str
 
 
-class Checkpoint(_Record, frozen=True):
+class Checkpoint(_Record, frozen=True, tag="checkpoint"):
     round: int
     reason: SaveReason
     path: str
     rank: int
 
 
-class Note(_Record, frozen=True):
+class Note(_Record, frozen=True, tag="note"):
     """A decision that needs no action from the user. Details show only with --verbose."""
 
     text: str
     detail: bool = False
 
 
-class Alert(_Record, frozen=True):
+class Alert(_Record, frozen=True, tag="alert"):
     kind: AlertKind
     text: str
     rank: int | None = None
     count: int = 1  # How often it happened since it was last recorded.
 
 
-class Ended(_Record, frozen=True):
+class Ended(_Record, frozen=True, tag="ended"):
     status: int
     reason: str
     finishers: tuple[Worker, ...] = ()  # Who holds the final model, if training completed.
