@@ -16,17 +16,17 @@ from paceline._coordinator.core import Coordinator
 from paceline._monitor.recorder import Recorder
 from paceline._protocol import messages as m
 from paceline._protocol import records, spans
-from paceline._protocol.job import Data, Job, Recipe
+from paceline._protocol.configs import ExpectedWorkers
+from paceline._protocol.job import DataSpec, Job, TrainingSpec
 from paceline._protocol.progress import START, Progress, opening, training
 from paceline._protocol.sums import Sum
-from paceline._protocol.ticket import Muster
-from paceline._protocol.vitals import Resources
+from paceline._protocol.telemetry import Resources
 from paceline._transport.frames import Channel
 
 SIZES = (125, 250, 500, 1000)
 BATCH_SIZE = 32
 WARM_UP, ROUNDS = 4, 15
-JOB = Job(recipe=Recipe(data=Data(samples=10**10, batch_size=BATCH_SIZE)), epochs=1)
+JOB = Job(spec=TrainingSpec(data=DataSpec(samples=10**10, batch_size=BATCH_SIZE)), epochs=1)
 
 
 class Cohort:
@@ -34,17 +34,19 @@ class Cohort:
         self.spent_s = Counter()
         self.rounds = 0
         self._size, self._now = size, 0.0
-        self._coordinator = Coordinator(Muster(launched=size, starting=tuple(range(size))))
+        self._coordinator = Coordinator(ExpectedWorkers(launched=size, starting=tuple(range(size))))
         self._recorder = Recorder(None)
         self._ours, self._theirs = (Channel(b"k", b"k", m.ToCoordinator) for _ in range(2))
         self._replies, self._windows, self._awaits = deque(), {}, {}
-        self._handle(e.Housed("simulated"))
-        standing = m.Standing(
-            progress=Progress(seed=0, grain=JOB.recipe.grain, size=JOB.recipe.data.size),
+        self._handle(e.FolderClaimed("simulated"))
+        session = m.SessionState(
+            progress=Progress(
+                seed=0, effective_batch=JOB.spec.effective_batch, size=JOB.spec.data.size
+            ),
             arrival=m.Arrival(awaits=START),
         )
         for rank in range(size):
-            self._replies.append((rank, m.Hello(m.Worker(rank, f"h{rank // 8}", 1), JOB, standing)))
+            self._replies.append((rank, m.Hello(m.Worker(rank, f"h{rank // 8}", 1), JOB, session)))
         self._answer()
 
     def do_a_round(self):
@@ -54,7 +56,7 @@ class Cohort:
             steps = min(window.steps, round((window.deadline_s or 1) / step_s))
             trained, _ = spans.cut(window.lease, steps * BATCH_SIZE)
             sums = {"loss": Sum(1.0, steps * BATCH_SIZE)}
-            work = m.Work(
+            work = m.WindowReport(
                 trained=trained, steps=steps, busy_s=steps * step_s, step_s=step_s, sums=sums
             )
             self._replies.append((rank, m.Arrival(awaits=training(0), work=work)))
@@ -64,7 +66,7 @@ class Cohort:
         self._answer()
 
     def let_a_second_pass(self):
-        pulse = m.Pulse(({"training": 0.98}, {"exchange": 0.02}), Resources(process_ram=1e9))
+        pulse = m.Telemetry(({"training": 0.98}, {"exchange": 0.02}), Resources(process_ram=1e9))
         self._replies += [
             (rank, each) for rank in range(self._size) for each in (m.Heartbeat(), pulse)
         ]
@@ -98,12 +100,12 @@ class Cohort:
     def _obey(self, rank, message):
         match message:
             case m.Reduce() | m.Transfer():
-                self._replies.append((rank, m.Done(message.exchange)))
+                self._replies.append((rank, m.Prepared(message.exchange)))
             case m.Window():
                 self._windows[rank] = message
             case m.Proceed():
                 awaits = self._awaits[rank] = training(0) if rank in self._awaits else opening(0)
-                self._replies.append((rank, m.Arrival(awaits=awaits, interlude=m.Interlude())))
+                self._replies.append((rank, m.Arrival(awaits=awaits, changes=m.ScriptChanges())))
 
 
 def costs(size):

@@ -61,7 +61,7 @@ def parse() -> argparse.Namespace:
 
 def warm_up() -> None:
     """Import once what each forked worker would otherwise import for itself."""
-    for module in ("torch._dynamo", "paceline._training.run"):
+    for module in ("torch._dynamo", "paceline._api.run"):
         importlib.import_module(module)
     with contextlib.suppress(Unavailable):
         torchft_peers.load()

@@ -5,6 +5,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("support", "simulator")
 
 from support.jobs import Jobs  # noqa: E402
+from support.lab import Lab, require_namespaces  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -23,3 +24,11 @@ def jobs(tmp_path):
     jobs = Jobs(tmp_path)
     yield jobs
     jobs.close()
+
+
+@pytest.fixture
+def lab(jobs, tmp_path_factory):
+    require_namespaces()
+    lab = Lab(tmp_path_factory.mktemp("lab"), jobs)
+    yield lab
+    lab.close()

@@ -13,12 +13,12 @@ import msgspec
 
 from paceline._launch import launcher, outpost
 from paceline._launch.children import describe_exit
-from paceline._launch.fleet import WorkerExit
+from paceline._launch.fleets.interface import WorkerExit
 from paceline._launch.keeper import Keeper
 from paceline._launch.request import Launch
-from paceline._monitor.terminal import Terminal
+from paceline._monitor.sinks.terminal import Terminal
+from paceline._protocol.configs import CONFIG_VARIABLE, Address, WorkerConfig
 from paceline._protocol.records import Record
-from paceline._protocol.ticket import TICKET_VARIABLE, Address, Ticket
 
 from suite import network
 from suite.processes import CONTEXT, Failed, Fork, results
@@ -79,11 +79,13 @@ class _Forks:
         return len(self.forks)
 
     def start(self, rank: int, *, joiner: bool) -> None:
-        door, folder = self._keeper.door, self._request.dir
+        endpoint, folder = self._keeper.endpoint, self._request.dir
         if rank and self._request.listen:
             host, port = self._request.listen.host, self._keeper.public_port
-            door = msgspec.structs.replace(door, host=host, port=port)
-        ticket = Ticket(door=door, rank=rank, device="cpu", label="cpu", home=folder, dir=folder)
+            endpoint = msgspec.structs.replace(endpoint, host=host, port=port)
+        ticket = WorkerConfig(
+            endpoint=endpoint, rank=rank, device="cpu", label="cpu", home=folder, dir=folder
+        )
         self._tickets[rank].send_bytes(msgspec.json.encode(ticket))
         self.running[rank] = self.forks[rank].process.pid
         threading.Thread(target=self._watch, args=(rank,), daemon=True).start()
@@ -107,15 +109,15 @@ class _Forks:
 
     def _work(self, rank: int, tickets: Connection, script: Callable[[int], Result]) -> Result:
         self._hosts.enter(rank)
-        os.environ[TICKET_VARIABLE] = tickets.recv_bytes().decode()
+        os.environ[CONFIG_VARIABLE] = tickets.recv_bytes().decode()
         return script(rank)
 
     def _relay(self, tickets: Connection, worker: Connection) -> None:
         """The second host's agent: it keeps the relay, and points its worker's ticket at that."""
         self._hosts.enter(1)
-        ticket = msgspec.json.decode(tickets.recv_bytes(), type=Ticket)
-        far = ticket.door
+        ticket = msgspec.json.decode(tickets.recv_bytes(), type=WorkerConfig)
+        far = ticket.endpoint
         with outpost.relayed([Address(far.host, far.port)], far.secret, "second", far.flags) as way:
-            ticket = msgspec.structs.replace(ticket, door=way[0], outpost=way[1])
+            ticket = msgspec.structs.replace(ticket, endpoint=way[0], outpost=way[1])
             worker.send_bytes(msgspec.json.encode(ticket))
             signal.pause()

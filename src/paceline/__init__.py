@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from paceline._protocol.errors import Interrupted, PacelineError, RunFailed, UsageError
 
 if TYPE_CHECKING:
-    from paceline._cluster.spec import Cluster, Coordinator, Host, Ssh
+    from paceline._api.epoch import Epoch
+    from paceline._api.fit import fit
+    from paceline._api.monitor import Monitor
+    from paceline._api.run import Run
     from paceline._launch.api import launch
-    from paceline._monitor.trend import Trend
-    from paceline._plain.monitor import Monitor
-    from paceline._training.epoch import Epoch
-    from paceline._training.fit import fit
-    from paceline._training.run import Run
+    from paceline._launch.cluster.spec import Cluster, Coordinator, Host, Ssh
+    from paceline._monitor.summary.trend import Trend
 
 del TYPE_CHECKING
 
@@ -36,13 +36,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("Cluster", "Coordinator", "Host", "Ssh"), "_cluster.spec"),
+    **dict.fromkeys(("Cluster", "Coordinator", "Host", "Ssh"), "_launch.cluster.spec"),
     "launch": "_launch.api",
-    "Epoch": "_training.epoch",
-    "fit": "_training.fit",
-    "Monitor": "_plain.monitor",
-    "Run": "_training.run",
-    "Trend": "_monitor.trend",
+    "Epoch": "_api.epoch",
+    "fit": "_api.fit",
+    "Monitor": "_api.monitor",
+    "Run": "_api.run",
+    "Trend": "_monitor.summary.trend",
 }
 
 

@@ -12,12 +12,12 @@ import typer
 from msgspec import inspect as types
 
 import paceline
+from paceline._checkpoint.formats import Manifest
 from paceline._cli.app import app
-from paceline._monitor.log import Recap
-from paceline._monitor.status import Status
+from paceline._monitor.sinks.log import Recap
+from paceline._monitor.summary.status import Status
 from paceline._protocol.records import Record
 from paceline._protocol.settings import Settings
-from paceline._training.checkpoint import Manifest
 
 RELEASED = Path(__file__).with_name("released.txt")
 _PROTOCOLS = ("__enter__", "__exit__", "__iter__", "__len__", "__bool__", "_repr_html_")

@@ -41,7 +41,7 @@ __all__ = [
 quick_start.finish(torch, paceline)
 
 # For tests in which workers must differ before there is a Run to ask.
-RANK = json.loads(os.environ.get("PACELINE_TICKET", '{"rank": 0}'))["rank"]
+RANK = json.loads(os.environ.get("PACELINE_WORKER_CONFIG", '{"rank": 0}'))["rank"]
 
 
 def claim(name):
@@ -88,7 +88,7 @@ def train_cells(
     model_epochs=None,
     loader=None,
     data=None,
-    lap_of=lambda epoch: epoch.index,
+    pass_of=lambda epoch: epoch.index,
     **options,
 ):
     """Train `Cells`. While the file `hold` is missing, it goes too slowly to end by itself."""
@@ -99,7 +99,7 @@ def train_cells(
     with paceline.Run(model, optimizer, data, epochs=epochs, **options) as run:
         for epoch in run.epochs():
             for batch in epoch:
-                model(lap_of(epoch), batch).backward()
+                model(pass_of(epoch), batch).backward()
                 each_batch(run, epoch, model)
                 if epoch.should_step:
                     optimizer.step()

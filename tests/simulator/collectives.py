@@ -2,7 +2,7 @@
 
 import itertools
 
-from paceline._protocol.messages import CutOff, Reduce
+from paceline._protocol.messages import PeerUnreachable, Reduce
 
 
 class Collectives:
@@ -31,7 +31,7 @@ class Collectives:
         cut_off = [(m, i) for m, i in pairs if direct and self.cannot_reach(m, members[i])]
         for member, index in cut_off:
             addresses = (each.script.route(each).address for each in (member, members[index]))
-            report = CutOff(command.exchange, index, *addresses, "no answer")
+            report = PeerUnreachable(command.exchange, index, *addresses, "no answer")
             self._world.later(1, self._finish, member, command, [], report, owner=member)
         for member, own, *_ in parts if not cut_off else ():
             result = _reduced(parts) if isinstance(own, Reduce) else _received(parts, own)
@@ -52,10 +52,13 @@ def _reduced(parts):
     assert all(model == base for _, _, model, _, _ in parts), "changes to different models"
     merged, counts = base, []
     for _, command, _, module, _ in parts:
-        new = {lap: mask & ~base.samples.get(lap, 0) for lap, mask in module.samples.items()}
+        new = {
+            data_pass: mask & ~base.samples.get(data_pass, 0)
+            for data_pass, mask in module.samples.items()
+        }
         counts.append(sum(mask.bit_count() for mask in new.values()) if command.weight else 0)
-        for lap, mask in new.items() if command.weight else ():
-            merged = merged.trained_on(lap, mask)
+        for data_pass, mask in new.items() if command.weight else ():
+            merged = merged.trained_on(data_pass, mask)
     for (_, command, *_), count in zip(parts, counts, strict=True):
         assert abs(command.weight - count / sum(counts)) < 1e-9, "a weight is not a share"
     return lambda model, state: (merged, state)

@@ -21,10 +21,10 @@ _TRIGGERS = {
     m.Arrival: 40,
     m.Reduce: 30,
     m.Transfer: 6,
-    m.Done: 30,
+    m.Prepared: 30,
     m.Commit: 40,
     m.Proceed: 20,
-    m.Chunk: 8,
+    m.EvalChunk: 8,
     m.Save: 4,
     m.Saved: 4,
     m.Finish: 2,
@@ -145,13 +145,13 @@ def random_run(seed, *, faults, workers=None):
 
 def _vary_the_data(job, script, rng):
     """Shards of unknown length, limits on steps, and steps of unequal size."""
-    data, steps = job.recipe.data, job.recipe.data.size // job.recipe.grain + 1
+    data, steps = job.spec.data, job.spec.data.size // job.spec.effective_batch + 1
     if rng.random() < 0.5:
         count = rng.choice([1, 1, 3, 10])
         script.shards = tuple(rng.randint(0, 2 * data.size // count) for _ in range(count))
         guess = rng.choice([0, sum(script.shards), data.size])
         data = replace(data, samples=guess, shards=count)
-        job = replace(job, recipe=replace(job.recipe, data=data))
+        job = replace(job, spec=replace(job.spec, data=data))
     if rng.random() < 0.4:
         job = replace(job, epoch_steps=rng.randint(steps // 4 + 1, steps))
     if rng.random() < 0.3:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from paceline._protocol import horizon
+from paceline._protocol import run_length
 from paceline._protocol.spans import STRIDE, split
 
 
@@ -11,10 +11,10 @@ class Model:
     samples: dict[int, int]  # For each lap, a bit for each sample that has been trained on.
     edits: tuple = ()
 
-    def trained_on(self, lap, mask):
-        before = self.samples.get(lap, 0)
-        assert not before & mask, f"a sample of lap {lap} was trained on twice"
-        return replace(self, samples=self.samples | {lap: before | mask}) if mask else self
+    def trained_on(self, data_pass, mask):
+        before = self.samples.get(data_pass, 0)
+        assert not before & mask, f"a sample of lap {data_pass} was trained on twice"
+        return replace(self, samples=self.samples | {data_pass: before | mask}) if mask else self
 
     def __hash__(self):
         return hash((frozenset(self.samples.items()), self.edits))
@@ -23,11 +23,11 @@ class Model:
 class Oracle:
     def __init__(self, job, shards):
         self.job = job
-        self.lengths = shards or (job.recipe.data.size,)
+        self.lengths = shards or (job.spec.data.size,)
         self.models = {}  # By commit.
         self.cut_short = set()  # Laps that some script chose to leave.
         self.stopped = False
-        self.grains = set()  # Of every worker that was started.
+        self.effective_batches = set()  # Of every worker that was started.
 
     def bits(self, spans):
         """A bit for each sample in the spans. Positions past the end of a shard have none."""
@@ -39,24 +39,28 @@ class Oracle:
             offset += length
         return mask
 
-    def dealt(self, lease, grain):
+    def dealt(self, lease, effective_batch):
         """While all steps have one size, each is a step that one process would have made."""
-        if len(self.grains) == 1 and not self.job.recipe.data.shards:
-            for step in split(lease, grain):
-                assert len(step) == 1 and step[0][0] % grain == 0, f"a step is made of {step}"
+        if len(self.effective_batches) == 1 and not self.job.spec.data.shards:
+            for step in split(lease, effective_batch):
+                assert len(step) == 1 and step[0][0] % effective_batch == 0, (
+                    f"a step is made of {step}"
+                )
 
     def committed(self, progress, model):
         assert self.models.setdefault(progress.commit, model) == model, "workers disagree"
-        mask = model.samples.get(progress.lap, 0)
+        mask = model.samples.get(progress.data_pass, 0)
         assert mask == self.bits(progress.trained), "the ledger does not match the model"
         assert mask.bit_count() == progress.used, "the ledger does not match its own count"
-        assert max(model.samples, default=-1) <= progress.lap, "a lap is trained before its time"
-        ended = progress.stage in ("closing", "done") and not progress.lap_goes_on
+        assert max(model.samples, default=-1) <= progress.data_pass, (
+            "a lap is trained before its time"
+        )
+        ended = progress.stage in ("closing", "done") and not progress.pass_continues
         # A late worker's request to stop may be heard only in a later epoch.
-        stopped = (self.stopped and progress.cut) or horizon.at_max_steps(self.job, progress)
-        for lap in range(progress.lap + (ended and not stopped)):
-            whole = model.samples.get(lap, 0) == (1 << sum(self.lengths)) - 1
-            assert whole or lap in self.cut_short, f"lap {lap} lost samples"
+        stopped = (self.stopped and progress.cut) or run_length.at_max_steps(self.job, progress)
+        for data_pass in range(progress.data_pass + (ended and not stopped)):
+            whole = model.samples.get(data_pass, 0) == (1 << sum(self.lengths)) - 1
+            assert whole or data_pass in self.cut_short, f"lap {data_pass} lost samples"
 
     def finished(self, workers):
         assert workers, "no worker finished"
@@ -71,4 +75,6 @@ class Oracle:
         if job.max_steps and progress.step >= job.max_steps:
             assert progress.step < job.max_steps + 4, "it ran on past max_steps"
         else:
-            assert progress.lap + 1 == job.epochs or (job.epochs is None and not progress.used)
+            assert progress.data_pass + 1 == job.epochs or (
+                job.epochs is None and not progress.used
+            )

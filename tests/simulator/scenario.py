@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from paceline._protocol.job import Data, Job, Recipe
+from paceline._protocol.job import DataSpec, Job, TrainingSpec
 from paceline._protocol.messages import Route
 from paceline._protocol.progress import Progress
 from paceline._protocol.settings import parse_settings
@@ -13,17 +13,19 @@ from paceline._protocol.settings import parse_settings
 
 def make_job(samples, *, batch_size=1, accumulate=1, epochs=1, shards=0, **settings):
     limits = {name: settings.pop(name, None) for name in ("max_steps", "epoch_steps")}
-    data = Data(samples=samples, batch_size=batch_size, shards=shards)
-    recipe = Recipe(data=data, accumulate=accumulate)
-    return Job(recipe=recipe, epochs=epochs, settings=parse_settings(settings), **limits)
+    data = DataSpec(samples=samples, batch_size=batch_size, shards=shards)
+    spec = TrainingSpec(data=data, accumulate=accumulate)
+    return Job(spec=spec, epochs=epochs, settings=parse_settings(settings), **limits)
 
 
 def with_accumulate(job, accumulate):
-    return replace(job, recipe=replace(job.recipe, accumulate=accumulate))
+    return replace(job, spec=replace(job.spec, accumulate=accumulate))
 
 
 def first_progress(job):
-    return Progress(seed=0, grain=job.recipe.grain, size=job.recipe.data.size or None)
+    return Progress(
+        seed=0, effective_batch=job.spec.effective_batch, size=job.spec.data.size or None
+    )
 
 
 def _never(*_):

@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import replace
 
 from paceline._protocol import messages as m
-from paceline._protocol import spans, standing
+from paceline._protocol import session_state, spans
 from paceline._protocol.progress import OVER, START, closing, opening, training
 from paceline._protocol.sums import Sum
 
@@ -23,13 +23,13 @@ class SimWorker:
     def __init__(self, world, rank, pid, job, *, joiner):
         self.world, self.rank, self.script = world, rank, world.script
         self.job = job = self.script.job(self, job)
-        world.oracle.grains.add(self.job.recipe.grain)
+        world.oracle.effective_batches.add(self.job.spec.effective_batch)
         self.identity = m.Worker(rank, "sim", pid, gpu=world.script.gpu(self))
         self.model = self.module = Model({})
         self.progress = None if joiner else first_progress(job)
         self.history = ()
         self.state = 0
-        self.standing = m.Standing(progress=self.progress, arrival=m.Arrival(awaits=START))
+        self.session = m.SessionState(progress=self.progress, arrival=m.Arrival(awaits=START))
         self.link = None
         self.alive = True
         self.outcome = None  # The Finish or Dismiss that ended it.
@@ -58,20 +58,20 @@ class SimWorker:
         return m.Hello(
             self.identity,
             self.job,
-            self.standing,
+            self.session,
             self.script.lookahead,
             route=self.script.route(self),
         )
 
     def send(self, message):
-        self.standing = standing.after(self.standing, message)
+        self.session = session_state.after(self.session, message)
         self.world.upload(self, message)
 
     def receive(self, message):
-        self.standing = standing.after(self.standing, message)
+        self.session = session_state.after(self.session, message)
         if isinstance(message, m.Save) and message.at_once:
             self._save(message)
-        elif not isinstance(message, m.Heartbeat | m.Welcome | m.Shelved):
+        elif not isinstance(message, m.Heartbeat | m.Welcome | m.CheckpointWritten):
             self.inbox.append(message)
 
     def _live(self):
@@ -123,11 +123,11 @@ class SimWorker:
 
     def _window(self, window, led):
         assert self.progress.place == training(self.epoch), "a window for another epoch"
-        grain, began = self.job.recipe.grain, self.now
+        effective_batch, began = self.job.spec.effective_batch, self.now
         assert window.steps and window.lease, "a window with nothing to do"
-        self.world.oracle.dealt(window.lease, grain)
+        self.world.oracle.dealt(window.lease, effective_batch)
         lease, void = self._read(window.lease)
-        available = min(window.steps, spans.pieces(lease, grain))
+        available = min(window.steps, spans.pieces(lease, effective_batch))
         assert led <= available, "a lead beyond the limit"
         steps, nan, left, step_s = led, False, False, self._led_s / (led or 1)
         while steps < available:
@@ -143,18 +143,20 @@ class SimWorker:
             if left or self._stop or self.inbox or late:
                 break
         if left or self._stop:
-            self.world.oracle.cut_short.add(self.progress.lap)
+            self.world.oracle.cut_short.add(self.progress.data_pass)
             self.world.oracle.stopped |= self._stop
             self._left_epoch = self.epoch if left else self._left_epoch
         trained, busy_s = self._front(lease, steps), self.now - began + self._led_s * bool(led)
         self.windows.append((self.epoch, steps, busy_s))
         if not nan:
-            self.module = self.module.trained_on(self.progress.lap, self.world.oracle.bits(trained))
+            self.module = self.module.trained_on(
+                self.progress.data_pass, self.world.oracle.bits(trained)
+            )
         size = float(spans.size(trained))
-        work = m.Work(
+        work = m.WindowReport(
             trained=trained,
             steps=steps,
-            void=void if steps == spans.pieces(lease, grain) else (),
+            void=void if steps == spans.pieces(lease, effective_batch) else (),
             busy_s=busy_s,
             step_s=step_s if steps else None,
             warm=self.steps > 1,
@@ -165,7 +167,9 @@ class SimWorker:
         )
         awaits = closing(self.epoch) if left else training(self.epoch)
         unused = spans.cut(lease, spans.size(trained))[1]
-        self._may_lead = 0 if left or self._stop else min(window.lead, spans.pieces(unused, grain))
+        self._may_lead = (
+            0 if left or self._stop else min(window.lead, spans.pieces(unused, effective_batch))
+        )
         self._led = 0
         release = yield from self._arrive(awaits, work=work)
         self._may_lead, lead = 0, self._front(unused, self._led)
@@ -173,7 +177,7 @@ class SimWorker:
         return release, self._led if kept else 0
 
     def _front(self, lease, steps):
-        return spans.cut(lease, steps * self.job.recipe.grain)[0]
+        return spans.cut(lease, steps * self.job.spec.effective_batch)[0]
 
     def _read(self, lease):
         """The lease up to the first end of a shard in it, and what that end makes void."""
@@ -198,21 +202,21 @@ class SimWorker:
 
     def _evaluate(self):
         batches, key, scored = self.script.validation_batches, f"epoch {self.epoch}", 0
-        self.send(m.Ask(key, batches))
-        while isinstance(reply := (yield from self._obey()), m.Chunk):
+        self.send(m.EvalRequest(key, batches))
+        while isinstance(reply := (yield from self._obey()), m.EvalChunk):
             chunk = range(reply.start, reply.end)
             yield len(chunk) * self.script.step_s(self)
             scored += len(chunk)
             sums = {"val": Sum(float(sum(batch**2 for batch in chunk)), float(len(chunk)))}
-            self.send(m.Ask(key, batches, done=reply.start, sums=sums))
+            self.send(m.EvalRequest(key, batches, done=reply.start, sums=sums))
         assert reply.metrics == {"val": sum(batch**2 for batch in range(batches)) / batches}
         self.evaluated.append(scored)
         return reply.metrics
 
     def _meet(self, awaits, metrics=None):
         edited = self.module != self.model
-        interlude = m.Interlude(edited=edited, state_digest=self.state, metrics=metrics or {})
-        return (yield from self._arrive(awaits, interlude=interlude))
+        changes = m.ScriptChanges(edited=edited, state_digest=self.state, metrics=metrics or {})
+        return (yield from self._arrive(awaits, changes=changes))
 
     def _arrive(self, awaits, **news):
         digest, self._audit = hash(self.model) if self._audit else None, False
@@ -235,7 +239,7 @@ class SimWorker:
                     self.send(message)
                 case m.Dismiss():
                     raise Dismissed(message)
-                case m.Chunk() | m.Evaluated():
+                case m.EvalChunk() | m.EvalResult():
                     return message
                 case m.Window() | m.Proceed() | m.Finish():
                     self.is_primary = message.cohort.primary == self.rank
@@ -248,7 +252,7 @@ class SimWorker:
 
     def _exchange(self, command):
         def superseded():
-            return any(not isinstance(item, m.Leave | m.Close) for item in self.inbox)
+            return any(not isinstance(item, m.Leave | m.EndWindow) for item in self.inbox)
 
         self._staged = None
         if superseded():
@@ -268,13 +272,13 @@ class SimWorker:
             return False
         self._answered = command.exchange
         result = self.results.pop(command.exchange)
-        if isinstance(result, m.CutOff):
+        if isinstance(result, m.PeerUnreachable):
             self.send(result)
         elif isinstance(result, str):
-            self.send(m.Broken(command.exchange, result))
+            self.send(m.ExchangeFailed(command.exchange, result))
         else:
             self._staged = result
-            self.send(m.Done(command.exchange))
+            self.send(m.Prepared(command.exchange))
         return True
 
     def _commit(self, commit):

@@ -9,7 +9,7 @@ from paceline._coordinator import events as e
 from paceline._coordinator.core import Coordinator
 from paceline._protocol import messages as m
 from paceline._protocol import records
-from paceline._protocol.ticket import Muster
+from paceline._protocol.configs import ExpectedWorkers
 
 from simulator.collectives import Collectives
 from simulator.oracle import Oracle
@@ -248,9 +248,11 @@ class World:
 
     def _start_coordinator(self, **expected):
         self._term += 1
-        muster = Muster(launched=self.launched, term=self._term, ended=self.ended, **expected)
+        muster = ExpectedWorkers(
+            launched=self.launched, term=self._term, ended=self.ended, **expected
+        )
         self._coordinator = Coordinator(muster)
-        self.handle(e.Housed("folder"))
+        self.handle(e.FolderClaimed("folder"))
 
     def _at_coordinator(self, link, message):
         if link.term == self._term and not link.cut:

@@ -7,10 +7,10 @@ import threading
 
 import pytest
 
-from paceline._monitor.dashboard import Dashboard
-from paceline._monitor.document import document
-from paceline._monitor.story import Story
-from paceline._monitor.view import Viewer
+from paceline._monitor.sinks.dashboard import Dashboard
+from paceline._monitor.sinks.document import document
+from paceline._monitor.sinks.view import Viewer
+from paceline._monitor.summary.summary import Summary
 
 from support.jobs import wait_for
 
@@ -122,7 +122,7 @@ def middle(locator):
 
 def write_report(path, records, *, live=False):
     """Returns its URL. The records come with their times."""
-    story = Story()
+    story = Summary()
     for time, record in records:
         story.add(record, time)
     path.write_text(document(Viewer().update(story, live=live)), encoding="utf-8")
@@ -133,7 +133,7 @@ class Replay:
     """The real dashboard on loopback, for a run whose records the test hands out."""
 
     def __init__(self):
-        self._story, self._lock = Story(), threading.Lock()
+        self._story, self._lock = Summary(), threading.Lock()
         self._dashboard = Dashboard(0, b"secret", self._update)
         self.url, self._address = self._dashboard.url, self._dashboard.address
 

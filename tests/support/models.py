@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from paceline._model_view.observer import Observer
+from paceline._monitor.model_view.observer import Observer
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

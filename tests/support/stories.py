@@ -3,12 +3,12 @@
 import math
 import random
 
-from paceline._monitor.story import Story
+from paceline._monitor.summary.summary import Summary
 from paceline._protocol import records as r
 from paceline._protocol.messages import Worker
 from paceline._protocol.settings import Settings
 from paceline._protocol.sums import Sum, add_sums, rolled_up
-from paceline._protocol.vitals import Hardware, Resources
+from paceline._protocol.telemetry import Hardware, Resources
 
 BEGAN = 1_800_000_000.0
 GIB = 2**30
@@ -53,7 +53,7 @@ def simulated_run(workers=4, rounds=120, *, per_host=2, epochs=6, spike_at=None,
             shares.append(r.Share(worker.rank, samples, busy_s, data_s, own))
             work = "evaluating" if within == per_epoch - 1 else "training"
             slices = ({work: busy_s - data_s, "data": data_s}, {"peers": 0.96 - busy_s})
-            yield now, r.Vitals(worker.rank, (*slices, {"exchange": 0.04}), _resources(dice))
+            yield now, r.Telemetry(worker.rank, (*slices, {"exchange": 0.04}), _resources(dice))
         steps = sum(share.samples for share in shares) // 32
         step, new = step + steps, add_sums(*(share.sums for share in shares))
         sums = add_sums(sums, new)
@@ -92,7 +92,7 @@ def _resources(dice):
 
 
 def story_of(timed_records):
-    story = Story()
+    story = Summary()
     for time, record in timed_records:
         story.add(record, time)
     return story

@@ -13,22 +13,23 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from paceline._cli import doctor, look
-from paceline._cluster.spec import Cluster
-from paceline._engines import on_ray
 from paceline._launch import devices as devices_
-from paceline._launch import launcher, lookup
+from paceline._launch import launcher
 from paceline._launch.admission import parse_address
 from paceline._launch.api import on_cluster
+from paceline._launch.cluster.spec import Cluster
+from paceline._launch.fleets.ray import driver
 from paceline._launch.join import calling
 from paceline._launch.join import join as join_run
 from paceline._launch.plan import plan
 from paceline._launch.request import Launch
+from paceline._launch.script import lookup
 from paceline._monitor import words
-from paceline._monitor.terminal import Terminal
+from paceline._monitor.sinks.terminal import Terminal
+from paceline._protocol.configs import Address
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, RunFailed, UsageError
 from paceline._protocol.script import MODULE_FLAG, from_module
 from paceline._protocol.settings import SETTINGS, parse_settings
-from paceline._protocol.ticket import Address
 
 app = typer.Typer(
     help="Train one PyTorch model on devices of mixed speed that come and go.",
@@ -136,7 +137,7 @@ def run(
         if cluster or devices:
             raise UsageError("Ray places the workers, so --ray takes no --cluster or --devices")
         launch = replace(launch, script=_runnable(script), listen=_address(listen))
-        launch = on_ray.prepare(launch, ray, workers)
+        launch = driver.prepare(launch, ray, workers)
         placement = ["--ray", ray, *(["--workers", str(workers)] if workers else [])]
         placement += ["--listen", listen] if listen else []
     elif cluster is None:
@@ -153,11 +154,11 @@ def run(
             "--workers, --devices and --listen"
         )
     if dry_run:
-        lines = [*plan(launch), *([on_ray.plan(ray, workers)] if ray else [])]
+        lines = [*plan(launch), *([driver.plan(ray, workers)] if ray else [])]
         Terminal().say("\n".join(map(words.printable, lines)))
         return
     terminal = Terminal("quiet" if quiet else "verbose" if verbose else "normal")
-    outcome = on_ray.run(launch, ray, workers, terminal) if ray else launcher.run(launch, terminal)
+    outcome = driver.run(launch, ray, workers, terminal) if ray else launcher.run(launch, terminal)
     status = outcome.explain(terminal)
     if status and outcome.resumable and outcome.folder:
         terminal.warn(f"to resume: {_resume_command(launch, placement, outcome.folder)}")

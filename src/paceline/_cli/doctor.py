@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
-from paceline._cluster.spec import Cluster
 from paceline._doctor import inventory, report
 from paceline._doctor.chart import Chart
 from paceline._doctor.diagnosis import diagnose
 from paceline._doctor.examination import examine
-from paceline._monitor.screen import screen
-from paceline._monitor.terminal import Terminal
+from paceline._launch.cluster.spec import Cluster
+from paceline._monitor.sinks.screen import screen
+from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol.errors import FAILED_STATUS, signal_name, signal_status
 from paceline._protocol.jsonable import jsonable
 

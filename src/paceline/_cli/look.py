@@ -8,19 +8,20 @@ from typing import Annotated
 
 import typer
 
-from paceline._folder import is_live
 from paceline._launch.join import address_in, calling
-from paceline._monitor import exports, words
-from paceline._monitor.log import NEWER, LogReader
-from paceline._monitor.screen import screen
-from paceline._monitor.status import Status, read_status, status_of
-from paceline._monitor.story import Story
-from paceline._monitor.tensorboard import write_events
-from paceline._monitor.terminal import Terminal
-from paceline._monitor.trace import trace
+from paceline._monitor import words
+from paceline._monitor.sinks import exports
+from paceline._monitor.sinks.log import NEWER, LogReader
+from paceline._monitor.sinks.screen import screen
+from paceline._monitor.sinks.tensorboard import write_events
+from paceline._monitor.sinks.terminal import Terminal
+from paceline._monitor.sinks.trace import trace
+from paceline._monitor.summary.status import Status, read_status, status_of
+from paceline._monitor.summary.summary import Summary
 from paceline._protocol.errors import UsageError
 from paceline._protocol.jsonable import jsonable
-from paceline._protocol.messages import Answer, Inquire
+from paceline._protocol.messages import StatusReply, StatusRequest
+from paceline._run_folder.folder import is_live
 
 RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder, live or not.")]
 Target = Annotated[
@@ -76,14 +77,14 @@ def status(
     """Say where a run stands: its phase, its workers and its progress."""
     if address_in(target) or token_file:
         with calling(target, token_file) as call:
-            found = read_status(call.ask(Inquire(), Answer).status_json)
+            found = read_status(call.ask(StatusRequest(), StatusReply).status_json)
     else:
         live = is_live(Path(target))  # First: a run that ends meanwhile has then logged its end.
         found = status_of(_read(Path(target))[1], live=live)
     screen.write(sys.stdout, json.dumps(jsonable(found)) if as_json else "\n".join(_lines(found)))
 
 
-def _read(folder: Path) -> tuple[LogReader, Story]:
+def _read(folder: Path) -> tuple[LogReader, Summary]:
     try:
         reader = LogReader(folder)
         if not reader:

@@ -1,9 +1,9 @@
 """Passes on what workers say of themselves. No decision depends on any of it."""
 
+from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
 from paceline._protocol import records
-from paceline._protocol.messages import Describe, Pulse
+from paceline._protocol.messages import Describe, Telemetry
 from paceline._protocol.model import ModelView
 
 
@@ -17,10 +17,10 @@ class Bulletin:
         self._model: ModelView | None = None
         self._model_from: Member | None = None
 
-    def pulse(self, member: Member, pulse: Pulse) -> None:
+    def pulse(self, member: Member, pulse: Telemetry) -> None:
         worker = member.worker
         self._roster.usage.add(worker.rank, worker.host, worker.device, pulse.resources)
-        self._out.emit(records.Vitals(worker.rank, pulse.slices, pulse.resources))
+        self._out.emit(records.Telemetry(worker.rank, pulse.slices, pulse.resources))
 
     def describe(self, member: Member, told: Describe) -> None:
         if news := {k: v for k, v in told.metadata.items() if self._metadata.get(k) != v}:

@@ -3,7 +3,7 @@
 from paceline._coordinator.exchanges import Exchanges
 from paceline._coordinator.gates import has_edited
 from paceline._coordinator.journal import Journal
-from paceline._coordinator.roster import Member, Roster
+from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.saves import Saves
 from paceline._protocol.messages import Group, Transfer
 from paceline._protocol.progress import opening

@@ -1,22 +1,22 @@
 """The coordinator's one entry point, which hands each event to the part that decides on it."""
 
 from paceline._coordinator import events as e
-from paceline._coordinator.membership import Membership
+from paceline._coordinator.membership.membership import Membership
+from paceline._coordinator.membership.roster import Member
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member
 from paceline._protocol import messages as m
 from paceline._protocol import records
+from paceline._protocol.configs import ExpectedWorkers
 from paceline._protocol.errors import FAILED_STATUS
-from paceline._protocol.ticket import Muster
 
 # A longer gap between two events means that the coordinator itself was not running.
 _PAUSE_S = 1.0
 
-_IN_PASSING = (m.Heartbeat, m.Pulse, m.Describe, m.Publish)
+_IN_PASSING = (m.Heartbeat, m.Telemetry, m.Describe, m.Publish)
 
 
 class Coordinator:
-    def __init__(self, muster: Muster) -> None:
+    def __init__(self, muster: ExpectedWorkers) -> None:
         self.ended = muster.ended
         self._muster = muster
         self._out = Outbox(muster.term)
@@ -54,7 +54,7 @@ class Coordinator:
         message, member = event.message, run.roster.on_link(event.link)
         if member is None or member.crashed:
             return False
-        if type(message) is m.Done:
+        if type(message) is m.Prepared:
             in_passing = run.course.exchanges.waits_for_several
         elif type(message) is m.Arrival:
             in_passing = run.course.rounds.waits_for_others_too(member)
@@ -68,9 +68,9 @@ class Coordinator:
     def _dispatch(self, event: e.Event) -> None:
         run = self._run
         match event:
-            case e.Housed(folder):
+            case e.FolderClaimed(folder):
                 self._folder = folder
-            case e.Trouble(kind, text):
+            case e.RaiseAlert(kind, text):
                 self._out.alert(kind, text)
             case e.Received(link, m.Hello() as hello):
                 (run or self._open(hello)).admit(link, hello)
@@ -102,28 +102,28 @@ class Coordinator:
     def _receive(self, run: Membership, member: Member, message: m.ToCoordinator) -> None:
         course = run.course
         match message:
-            case m.Done() if not member.crashed:
+            case m.Prepared() if not member.crashed:
                 course.exchanges.done(member, message.exchange)
             case m.Arrival() if not member.crashed:
                 course.arrived(member, message)
             case m.Saved():
                 course.saves.answered(member, message)
-            case m.Pulse():
+            case m.Telemetry():
                 run.bulletin.pulse(member, message)
             case m.Describe():
                 run.bulletin.describe(member, message)
             case _ if member.crashed:
                 pass
-            case m.Broken(exchange, error):
+            case m.ExchangeFailed(exchange, error):
                 course.exchanges.broken(member, exchange, error)
-            case m.CutOff():
+            case m.PeerUnreachable():
                 course.exchanges.cut_off(member, message)
             case m.Publish():
                 course.exchanges.relay(member, message)
-            case m.Ask():
+            case m.EvalRequest():
                 run.evaluations.ask(member, message)
             case m.Leave() | m.Crash():
-                run.farewell(member, message)
+                run.departure(member, message)
 
     def _open(self, first: m.Hello) -> Membership:
         assert self._folder is not None
@@ -150,7 +150,7 @@ class Coordinator:
     def _after_the_end(self, event: e.Event, ended: records.Ended) -> None:
         """A worker may still turn up: it was slow to start, or missed the verdict."""
         match event:
-            case e.Received(link, m.Hello(worker, standing=held)):
+            case e.Received(link, m.Hello(worker, session=held)):
                 has_model = held.progress is not None and held.progress.commit == ended.commit
                 has_state = not held.needs_state or worker.rank == ended.primary
                 self._out.send(link, _verdict(ended, worker if has_model and has_state else None))

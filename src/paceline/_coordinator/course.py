@@ -3,11 +3,11 @@
 from paceline._coordinator.catch_up import CatchUp
 from paceline._coordinator.ending import Ending
 from paceline._coordinator.exchanges import Exchanges
-from paceline._coordinator.gates import Gates, interlude_of
+from paceline._coordinator.gates import Gates, changes_of
 from paceline._coordinator.journal import Journal
+from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
-from paceline._coordinator.rounds import Rounds
+from paceline._coordinator.rounds.rounds import Rounds
 from paceline._coordinator.saves import Saves
 from paceline._protocol.errors import FAILED_STATUS
 from paceline._protocol.job import Job
@@ -138,7 +138,7 @@ class Course:
             return True
         roster.primary_rank = progress.primary
         for member in roster:
-            if member.staged == progress.commit:
+            if member.prepared == progress.commit:
                 self.journal.tell(member, "apply")
         if progress.stage == "training":
             self.rounds.inherit()
@@ -182,7 +182,7 @@ class Course:
             return self._gates.advance()
         if not self._all_at_the_end():
             return False
-        if any(map(interlude_of, self._roster)):
+        if any(map(changes_of, self._roster)):
             self._gates.go_through(self._roster.ready())
         else:
             self.halt(0, "training completed")

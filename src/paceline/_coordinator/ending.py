@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from paceline._coordinator.exchanges import Exchanges
-from paceline._coordinator.gates import Gates, interlude_of
+from paceline._coordinator.gates import Gates, changes_of
 from paceline._coordinator.journal import Journal
+from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
-from paceline._coordinator.rounds import Rounds
+from paceline._coordinator.rounds.rounds import Rounds
 from paceline._coordinator.saves import Saves
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS
 from paceline._protocol.messages import SaveReason
@@ -81,7 +81,7 @@ class Ending:
     def _finish_gate(self, primary: Member | None) -> bool:
         between_epochs = self.journal.progress.stage != "training"
         if between_epochs and primary and primary.current and not primary.crashed:
-            if interlude_of(primary):
+            if changes_of(primary):
                 self.gates.go_through(self.roster.ready())
             elif primary.arrival is None and self._patient:
                 return False

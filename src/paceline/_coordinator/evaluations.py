@@ -4,9 +4,9 @@ import math
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
+from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
-from paceline._protocol.messages import Ask, Chunk, Evaluated
+from paceline._protocol.messages import EvalChunk, EvalRequest, EvalResult
 from paceline._protocol.sums import Metrics, Sums, add_sums, rolled_up
 
 _PATIENCE_S = 2.0  # Then an idle caller does a chunk that another still has out.
@@ -18,12 +18,12 @@ class _Evaluation:
     size: int
     dealt: int = 0  # Positions below this have been given out.
     batch_sizes: dict[Member, int] = field(default_factory=dict)
-    returned: deque[Chunk] = field(default_factory=deque)
-    out: dict[Member, Chunk] = field(default_factory=dict)
+    returned: deque[EvalChunk] = field(default_factory=deque)
+    out: dict[Member, EvalChunk] = field(default_factory=dict)
     sums: dict[int, Sums] = field(default_factory=dict)  # By each chunk's start.
     idle_since: dict[Member, float] = field(default_factory=dict)
 
-    def unfinished(self) -> list[Chunk]:
+    def unfinished(self) -> list[EvalChunk]:
         return [chunk for chunk in self.out.values() if chunk.start not in self.sums]
 
 
@@ -38,7 +38,7 @@ class Evaluations:
         self._running: dict[tuple[str, int], _Evaluation] = {}
         self._results: OrderedDict[str, Metrics] = OrderedDict()
 
-    def ask(self, member: Member, ask: Ask) -> None:
+    def ask(self, member: Member, ask: EvalRequest) -> None:
         member.evaluating = True
         name = (ask.key, member.progress.commit if member.progress else 0)
         if name not in self._running and ask.key in self._results:
@@ -83,7 +83,9 @@ class Evaluations:
             for member in evaluation.idle_since:
                 self._answer(member, result)
 
-    def _next_chunk(self, evaluation: _Evaluation, member: Member, since: float) -> Chunk | None:
+    def _next_chunk(
+        self, evaluation: _Evaluation, member: Member, since: float
+    ) -> EvalChunk | None:
         while evaluation.returned:
             chunk = evaluation.returned.popleft()
             if chunk.start not in evaluation.sums:
@@ -92,7 +94,7 @@ class Evaluations:
             start, batch_size = evaluation.dealt, evaluation.batch_sizes[member]
             batches = math.ceil(left * self._portion(member) / batch_size)
             evaluation.dealt += min(left, batches * batch_size)
-            return Chunk(start, evaluation.dealt)
+            return EvalChunk(start, evaluation.dealt)
         if self._out.now > since + _PATIENCE_S:
             unfinished = evaluation.unfinished()
             return min(unfinished, key=unfinished.count, default=None)
@@ -109,4 +111,4 @@ class Evaluations:
 
     def _answer(self, member: Member, result: Metrics) -> None:
         member.evaluating = False
-        self._out.send(member.link, Evaluated(result))
+        self._out.send(member.link, EvalResult(result))

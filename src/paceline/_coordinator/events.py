@@ -19,7 +19,7 @@ class Closed(_Event, frozen=True):
     link: int
 
 
-class Housed(_Event, frozen=True):
+class FolderClaimed(_Event, frozen=True):
     """The station has claimed the run folder. This comes before the first `Hello`."""
 
     folder: str
@@ -40,7 +40,7 @@ class Halt(_Event, frozen=True):
     reason: str
 
 
-class Trouble(_Event, frozen=True):
+class RaiseAlert(_Event, frozen=True):
     """The station or the launcher has an alert to raise."""
 
     kind: AlertKind
@@ -58,7 +58,7 @@ class Tick(_Event, frozen=True):
     """Time has passed. Deadlines are only as sharp as ticks are frequent."""
 
 
-Event = Received | Closed | Housed | Exited | Halt | Trouble | Undelivered | Tick
+Event = Received | Closed | FolderClaimed | Exited | Halt | RaiseAlert | Undelivered | Tick
 
 
 class Send(Struct, frozen=True):

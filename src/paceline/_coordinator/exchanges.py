@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from paceline._coordinator.membership.roster import Member
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member
-from paceline._protocol.messages import CutOff, Group, Publish, Reduce, Transfer
+from paceline._protocol.messages import Group, PeerUnreachable, Publish, Reduce, Transfer
 from paceline._protocol.records import Note
 from paceline._protocol.settings import Backend, Settings
 
@@ -68,11 +68,11 @@ class Exchanges:
             self._choose_backend()
         assert self._backend is not None
         self._running = _Running(self._out.new_id(), self._out.now, set(members), finish)
-        sites = Counter(member.route.site for member in members)
+        sites = Counter(member.route.relay for member in members)
         head = next((m.route.reached for m in members if not _is_loopback(m.route.reached)), None)
         for index, member in enumerate(self.members):
-            member.staged = None
-            neighbours = sites[member.route.site]
+            member.prepared = None
+            neighbours = sites[member.route.relay]
             group = Group(self._group, len(members), index, self._backend, neighbours, head)
             self._out.send(member.link, command(member, self._running.id, group))
 
@@ -99,7 +99,7 @@ class Exchanges:
         if self._running and self._running.id == exchange:
             self._fail(f"{member} could not exchange weights: {error}")
 
-    def cut_off(self, member: Member, report: CutOff) -> None:
+    def cut_off(self, member: Member, report: PeerUnreachable) -> None:
         if self._running is None or self._running.id != report.exchange:
             return
         peer = self.members[report.peer]
@@ -145,7 +145,7 @@ class Exchanges:
         gpus = {member.worker.gpu for member in self.members} - {None}
         nccl_fits = len(gpus) == len(self.members) and self._nccl_works is not False
         nccl_fits &= self._settings.nccl_can_serve
-        spans_hosts = len({member.route.site for member in self.members}) > 1
+        spans_hosts = len({member.route.relay for member in self.members}) > 1
         tunnelled = spans_hosts and any(member.route.tunnel for member in self.members)
         if asked != "auto":
             self._backend = asked

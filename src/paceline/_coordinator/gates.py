@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from paceline._coordinator.journal import Journal
+from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
 from paceline._coordinator.saves import Saves
-from paceline._protocol import horizon, records
+from paceline._protocol import records, run_length
 from paceline._protocol.job import Job
-from paceline._protocol.messages import Interlude
+from paceline._protocol.messages import ScriptChanges
 from paceline._protocol.progress import Progress
 
 PATIENCE_S = 2.0
 
 
-def interlude_of(member: Member | None) -> Interlude | None:
-    return member.arrival.interlude if member and member.arrival else None
+def changes_of(member: Member | None) -> ScriptChanges | None:
+    return member.arrival.changes if member and member.arrival else None
 
 
 def has_edited(member: Member | None) -> bool:
-    interlude = interlude_of(member)
-    return interlude is not None and interlude.edited
+    changes = changes_of(member)
+    return changes is not None and changes.edited
 
 
 class Gates:
@@ -58,9 +58,9 @@ class Gates:
         if primary is None or not (primary.current or self._roster.primary_behind):
             self._roster.elect(here)
             primary = self._roster.primary
-        if primary in here and (theirs := interlude_of(primary)):
+        if primary in here and (theirs := changes_of(primary)):
             for member in here:
-                ours = interlude_of(member)
+                ours = changes_of(member)
                 member.needs_state = ours is None or ours.state_digest != theirs.state_digest
         progress = self._next_progress()
         epoch_s = self._journal.epoch_s
@@ -101,10 +101,10 @@ class Gates:
 
     def note_metrics(self, member: Member) -> None:
         """Add what a script measured after an epoch to the history. The primary's values win."""
-        interlude = interlude_of(member)
-        if interlude and member.progress:
+        changes = changes_of(member)
+        if changes and member.progress:
             wins = member is self._roster.primary
-            self._journal.amend_history(member.progress.epoch, interlude.metrics, overwrite=wins)
+            self._journal.amend_history(member.progress.epoch, changes.metrics, overwrite=wins)
 
     def report_epoch(self, *, now_or_never: bool = False) -> None:
         closed, history = self._unreported, self._journal.history
@@ -117,7 +117,7 @@ class Gates:
                 duration_s=closed.epoch_s,
                 metrics=history[closed.epoch],
                 samples=closed.used_in_epoch,
-                skipped=horizon.skipped(self._job, closed),
+                skipped=run_length.skipped(self._job, closed),
                 resources=self._roster.usage.take(),
             )
             self._out.emit(record)
@@ -143,6 +143,6 @@ class Gates:
             return replace(progress, stage="done", stopped=True, cut=True)
         if progress.stage == "opening":
             return replace(progress, stage="training")
-        if stop or not horizon.has_another_epoch(self._job, progress):
+        if stop or not run_length.has_another_epoch(self._job, progress):
             return replace(progress, stage="done", stopped=stop)
         return progress.next_epoch()

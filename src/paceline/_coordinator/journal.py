@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.messages import Action, Commit
 from paceline._protocol.progress import Progress
 from paceline._protocol.records import Note
@@ -88,7 +88,7 @@ class Journal:
         member.progress, member.history = self.progress, self.history
         member.arrival = member.arrival.settled()
         member.current = True
-        member.staged, member.missed_gate = None, False
+        member.prepared, member.missed_gate = None, False
 
     def rewind_to(self, source: Member) -> None:
         """Take the commit that `source` holds as the truth. Whatever followed it is dealt again."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
-from paceline._protocol.messages import Save, Saved, SaveReason, Shelved
+from paceline._protocol.messages import CheckpointWritten, Save, Saved, SaveReason
 from paceline._protocol.records import Checkpoint
 from paceline._protocol.settings import Settings
 
@@ -82,7 +82,7 @@ class Saves:
             self._suspects.discard(writer)
             self._out.emit(Checkpoint(answer.round, answer.reason, answer.path, writer.rank))
             if primary := self._roster.primary:
-                self._out.send(primary.link, Shelved(answer.path))
+                self._out.send(primary.link, CheckpointWritten(answer.path))
         if self._request and self._request.writer is writer:
             self._silent_since = self._out.now
             if self._request.id == answer.request:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from paceline._doctor import questions as q
-from paceline._launch.shell import HostError
+from paceline._launch.fleets.ssh.shell import HostError
 
 Check = Literal[
     "ssh", "path", "versions", "devices", "temp", "interface", "coordinator", "peers", "bandwidth"

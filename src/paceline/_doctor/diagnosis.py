@@ -5,12 +5,12 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from paceline._cluster.spec import Cluster, where
 from paceline._doctor import network, software
 from paceline._doctor import questions as q
 from paceline._doctor.chart import Chart, Check, Results
 from paceline._doctor.report import Finding, error, ok, warning
-from paceline._launch.shell import HostError, is_local
+from paceline._launch.cluster.spec import Cluster, where
+from paceline._launch.fleets.ssh.shell import HostError, is_local
 
 _GIB = 2**30
 _BLAMED: dict[str | None, Check] = {"path": "path", "python": "versions"}

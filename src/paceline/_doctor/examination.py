@@ -10,17 +10,18 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
-from paceline._cluster.spec import Cluster
 from paceline._doctor import meter
 from paceline._doctor import questions as q
 from paceline._doctor.chart import Chart, Results
 from paceline._doctor.visit import Visit
-from paceline._launch import admission, hosts, logins
+from paceline._launch import admission
 from paceline._launch.children import Children
+from paceline._launch.cluster.spec import Cluster
+from paceline._launch.fleets.ssh import hosts, logins
+from paceline._launch.fleets.ssh.shell import GREETING_S, is_local
 from paceline._launch.mailbox import Mailbox, Signal
-from paceline._launch.shell import GREETING_S, is_local
+from paceline._protocol.configs import Address
 from paceline._protocol.errors import UsageError
-from paceline._protocol.ticket import Address
 
 _ANSWER_S = 30.0  # Beyond any deadline that the probe has itself.
 _CONNECT_S = 60.0  # A relay may try two addresses.

@@ -12,9 +12,9 @@ import time
 from collections.abc import Iterator
 
 from paceline._doctor.questions import Speed
-from paceline._protocol.ticket import Door
-from paceline._transport.depot import Depot
-from paceline._transport.gate import Gate
+from paceline._protocol.configs import Endpoint
+from paceline._transport.checkpoint_server import CheckpointServer
+from paceline._transport.gateway import Gateway
 from paceline._transport.streams import CHUNK_BYTES, Background, Porter, Stream, stream_on, tune
 
 MEASURE_S = 20.0
@@ -45,14 +45,14 @@ def standing_in(public: socket.socket, secret: bytes) -> Iterator[None]:
         contextlib.closing(Background("paceline-meter")) as background,
     ):
         background.start(porter.accept(inner, serve))
-        door = Door("127.0.0.1", inner.getsockname()[1], secret, {})
-        depot = Depot("", lambda: None)
-        gate = Gate(door, depot, local=errands, public=public, refused=lambda _: None)
+        endpoint = Endpoint("127.0.0.1", inner.getsockname()[1], secret, {})
+        depot = CheckpointServer("", lambda: None)
+        gate = Gateway(endpoint, depot, local=errands, public=public, refused=lambda _: None)
         with contextlib.closing(gate):
             yield
 
 
-async def measure(relay: Door) -> Speed:
+async def measure(relay: Endpoint) -> Speed:
     async with asyncio.timeout(MEASURE_S):
         link = Stream(*await asyncio.open_connection(relay.host, relay.port, limit=CHUNK_BYTES))
         with contextlib.closing(link):

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from paceline._cluster.spec import Cluster
 from paceline._doctor import questions as q
 from paceline._doctor.chart import Chart
 from paceline._doctor.report import Finding, error, ok, warning
-from paceline._launch.shell import is_local
+from paceline._launch.cluster.spec import Cluster
+from paceline._launch.fleets.ssh.shell import is_local
 from paceline._monitor import words
 
 _SLOW_BYTES_PER_S = 100e6 / 8

@@ -16,9 +16,10 @@ from typing import IO
 from paceline._doctor import inventory, meter
 from paceline._doctor import questions as q
 from paceline._exchange import reach
-from paceline._launch import outpost, shell
+from paceline._launch import outpost
 from paceline._launch.children import Children
 from paceline._launch.devices import Device
+from paceline._launch.fleets.ssh import shell
 from paceline._protocol.errors import PacelineError
 from paceline._transport import pipe
 
@@ -68,7 +69,7 @@ class _Probe:
             case q.Dial(beacons):
                 return q.Dialled(tuple(reach.dial(beacons)))
             case q.Measure():
-                return asyncio.run(meter.measure(self._door))
+                return asyncio.run(meter.measure(self._endpoint))
 
     def _connect(self) -> q.Connected:
         approach, address = self._survey.approach, self._facts.address
@@ -76,9 +77,9 @@ class _Probe:
         relayed = outpost.relayed(
             outpost.candidates(approach), approach.secret, self._host, {}, own
         )
-        self._door, post = self._stack.enter_context(relayed)
+        self._endpoint, post = self._stack.enter_context(relayed)
         self._route = post.route
-        return q.Connected(str(self._door.beyond), post.route)
+        return q.Connected(str(self._endpoint.beyond), post.route)
 
 
 def _serve(answers: IO[bytes], stack: contextlib.ExitStack) -> None:

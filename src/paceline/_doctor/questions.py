@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from paceline._launch.orders import Approach
+from paceline._launch.fleets.ssh.orders import Approach
+from paceline._protocol.configs import Address
 from paceline._protocol.messages import Route
-from paceline._protocol.ticket import Address
 
 TORCH_S = 90.0  # A first import from a network file system can take a minute.
 

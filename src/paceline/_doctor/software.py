@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from paceline._cluster.spec import Cluster, where
 from paceline._doctor import questions as q
 from paceline._doctor.chart import Chart
 from paceline._doctor.report import Finding, error, ok, warning
+from paceline._launch.cluster.spec import Cluster, where
 from paceline._protocol.messages import VERSION
 
 TORCH_FROM, TORCH_BELOW = (2, 11), (2, 15)

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import msgspec
 
-from paceline._cluster.spec import Cluster
 from paceline._doctor import questions as q
 from paceline._doctor.chart import Chart, Check
 from paceline._launch.children import Children
-from paceline._launch.shell import HostError, Shell
+from paceline._launch.cluster.spec import Cluster
+from paceline._launch.fleets.ssh.shell import HostError, Shell
 
 _A = TypeVar("_A", bound=q.Answer)
 

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline._codec import CHUNK_VALUES, Codec, Floats
 from paceline._exchange.interface import Exchange
 from paceline._exchange.staging import Staging
+from paceline._protocol.codec import CHUNK_VALUES, Codec, Floats
 
 
 class Compressor:

@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from paceline._codec import CHUNK_VALUES, Codec
 from paceline._exchange.groups import CONNECT_TIMEOUT_S, GlooGroup, NcclGroup
 from paceline._exchange.interface import Abandoned, ExchangeError, Unreachable
 from paceline._exchange.reach import Beacon, own_address
 from paceline._exchange.rendezvous import Board, LinkStore
 from paceline._exchange.staging import Staging
+from paceline._protocol.codec import CHUNK_VALUES, Codec
 from paceline._protocol.messages import Group, Publish, Route
 
 _POLL_S = 0.02
@@ -148,7 +148,7 @@ class DistributedExchange:
         store = LinkStore(self._board, group.id, self._publish)
         try:
             if beacon:
-                beacon.check_peers(store, group, self._route.site)
+                beacon.check_peers(store, group, self._route.relay)
             if group.backend == "gloo":
                 outcome.append(GlooGroup(store, group.index, group.size, address))
                 return

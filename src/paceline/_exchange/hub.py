@@ -7,17 +7,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from paceline._codec import Codec
 from paceline._exchange.interface import Abandoned, ExchangeError
 from paceline._exchange.staging import Staging
-from paceline._protocol.errands import STEP, Attach, Step
+from paceline._protocol.codec import Codec
 from paceline._protocol.errors import PeerError
 from paceline._protocol.messages import Group
+from paceline._protocol.requests import HUB_HEADER, HubOp, JoinHub
 
 _POLL_S = 0.02
-_SUMS = {torch.float32: Step.SUM_FLOAT32, torch.float64: Step.SUM_FLOAT64}
+_SUMS = {torch.float32: HubOp.SUM_FLOAT32, torch.float64: HubOp.SUM_FLOAT64}
 
-Dial = Callable[[Attach], socket.socket]
+Dial = Callable[[JoinHub], socket.socket]
 
 
 class HubExchange:
@@ -34,7 +34,7 @@ class HubExchange:
         if self._group and group.id == self._group.id:
             return
         self.close()
-        attach = Attach(
+        attach = JoinHub(
             group=group.id,
             size=group.size,
             index=group.index,
@@ -52,39 +52,39 @@ class HubExchange:
         self._run(_SUMS[tensor.dtype], tensor)
 
     def all_reduce_packed(self, packed: Tensor, codec: Codec) -> None:
-        self._run(Step[f"SUM_{codec.name.upper()}"], packed)
+        self._run(HubOp[f"SUM_{codec.name.upper()}"], packed)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         assert self._group is not None
-        self._run(Step.GIVE if source == self._group.index else Step.TAKE, tensor)
+        self._run(HubOp.GIVE if source == self._group.index else HubOp.TAKE, tensor)
 
     def close(self) -> None:
         if self._socket:
             self._socket.close()
         self._group = self._socket = None
 
-    def _run(self, step: Step, tensor: Tensor) -> None:
+    def _run(self, step: HubOp, tensor: Tensor) -> None:
         if not tensor.numel():
             return
         staged = self._staging.on_host(tensor)
         data = staged.view(-1).view(torch.uint8).numpy().data
         try:
-            self._stream(STEP.pack(step, len(data)), data, step)
+            self._stream(HUB_HEADER.pack(step, len(data)), data, step)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
                 raise ExchangeError(f"the link to the hub broke: {error.strerror}") from None
             raise
-        if staged is not tensor and step != Step.GIVE:
+        if staged is not tensor and step != HubOp.GIVE:
             tensor.copy_(staged)
 
-    def _stream(self, header: bytes, data: memoryview, step: Step) -> None:
+    def _stream(self, header: bytes, data: memoryview, step: HubOp) -> None:
         """Send and receive at once. A sum overwrites only what has been sent already."""
         sock = self._socket
         assert sock is not None
-        unsent = [memoryview(header)] + [data] * (step != Step.TAKE)
+        unsent = [memoryview(header)] + [data] * (step != HubOp.TAKE)
         # A giver gets its bytes back like everyone else, and they may be the live model's.
-        echo = memoryview(bytearray(min(len(data), 2**18))) if step == Step.GIVE else None
+        echo = memoryview(bytearray(min(len(data), 2**18))) if step == HubOp.GIVE else None
         poll, received = select.poll(), 0
         while received < len(data):
             poll.register(sock, select.POLLIN | (select.POLLOUT if unsent else 0))

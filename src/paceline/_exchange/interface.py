@@ -7,7 +7,7 @@ from paceline._protocol.messages import Group
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from paceline._codec import Codec
+    from paceline._protocol.codec import Codec
 
 
 class Abandoned(Exception):

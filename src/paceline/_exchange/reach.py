@@ -14,8 +14,8 @@ import msgspec
 import psutil
 
 from paceline._exchange.interface import Unreachable
+from paceline._protocol.configs import Address
 from paceline._protocol.messages import Group, Route
-from paceline._protocol.ticket import Address
 
 if TYPE_CHECKING:
     from paceline._exchange.rendezvous import LinkStore

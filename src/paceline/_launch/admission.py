@@ -7,9 +7,9 @@ import secrets
 import socket
 from pathlib import Path
 
-from paceline._folder import TOKEN
+from paceline._protocol.configs import Address
 from paceline._protocol.errors import UsageError
-from paceline._protocol.ticket import Address
+from paceline._run_folder.folder import TOKEN
 
 TOKEN_VARIABLE = "PACELINE_TOKEN"
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from paceline._cluster.spec import Cluster, where
 from paceline._launch import launcher
-from paceline._launch.hosts import listen_address
+from paceline._launch.cluster.spec import Cluster, where
+from paceline._launch.fleets.ssh.hosts import listen_address
+from paceline._launch.fleets.ssh.shell import is_local
 from paceline._launch.request import Launch
-from paceline._launch.shell import is_local
-from paceline._monitor.terminal import Terminal
+from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol.errors import UsageError, error_for
 from paceline._protocol.settings import parse_settings
 

@@ -11,17 +11,17 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from paceline._folder import find_door
 from paceline._launch import admission, outpost
 from paceline._launch.children import Children
-from paceline._launch.fleet import EXIT_GRACE_S, Obituaries, WorkerExit
+from paceline._launch.fleets.interface import EXIT_GRACE_S, Obituaries, WorkerExit
+from paceline._launch.fleets.local import Workers
 from paceline._launch.lookout import Lookout
 from paceline._launch.mailbox import Mailbox, Signal
 from paceline._launch.output import chorus
 from paceline._launch.request import Launch
-from paceline._launch.workers import Workers
-from paceline._monitor.terminal import Terminal
+from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol import messages as m
+from paceline._protocol.configs import Address, Endpoint, RemoteHost
 from paceline._protocol.errors import (
     FAILED_STATUS,
     USAGE_STATUS,
@@ -30,7 +30,7 @@ from paceline._protocol.errors import (
     UsageError,
     signal_status,
 )
-from paceline._protocol.ticket import Address, Door, Outpost
+from paceline._run_folder.folder import find_endpoint
 from paceline._transport.dial import Connection
 
 _ANSWER_S = 30.0
@@ -43,12 +43,12 @@ class Call:
     """An open way to a live run."""
 
     target: str
-    door: Door
-    outpost: Outpost | None = None
+    endpoint: Endpoint
+    outpost: RemoteHost | None = None
 
-    def ask(self, question: m.Reserve | m.Inquire, kind: type[_T]) -> _T:
+    def ask(self, question: m.Reserve | m.StatusRequest, kind: type[_T]) -> _T:
         try:
-            with contextlib.closing(Connection(self.door, _ANSWER_S)) as connection:
+            with contextlib.closing(Connection(self.endpoint, _ANSWER_S)) as connection:
                 connection.send(question)
                 deadline = time.monotonic() + _ANSWER_S
                 while (left_s := deadline - time.monotonic()) > 0:
@@ -61,11 +61,11 @@ class Call:
                     f"no answer in {_ANSWER_S:g} s; its workers may still be starting"
                 )
         except (OSError, PeerError) as error:
-            why, door = getattr(error, "strerror", None) or error, self.door
+            why, endpoint = getattr(error, "strerror", None) or error, self.endpoint
             where = (
-                f"at {door.beyond}"
-                if door.beyond
-                else f"in {self.target}, at {door.host}:{door.port}"
+                f"at {endpoint.beyond}"
+                if endpoint.beyond
+                else f"in {self.target}, at {endpoint.host}:{endpoint.port}"
             )
             verb = "join" if isinstance(question, m.Reserve) else "ask"
             raise RunFailed(f"cannot {verb} the run {where}: {why}") from None
@@ -85,7 +85,7 @@ def calling(target: str, token_file: Path | None, interface: str | None = None) 
             raise UsageError(
                 f"--token-file and --interface go with HOST:PORT, and {target} is not of that form"
             )
-        yield Call(target, find_door(Path(target)))
+        yield Call(target, find_endpoint(Path(target)))
         return
     try:
         own = outpost.address_of(host, interface) if interface else None
@@ -98,7 +98,7 @@ def calling(target: str, token_file: Path | None, interface: str | None = None) 
 def join(call: Call, launch: Launch, terminal: Terminal) -> int:
     """Returns the exit status: 0 if any of these workers saw training complete."""
     reserved = call.ask(m.Reserve(len(launch.devices)), m.Reserved)
-    door, ranks = replace(call.door, flags=reserved.flags), reserved.ranks
+    endpoint, ranks = replace(call.endpoint, flags=reserved.flags), reserved.ranks
     terminal.say(f"paceline: joining {call.target} as rank {', '.join(map(str, ranks))}")
     mailbox, obituaries = Mailbox(), Obituaries(terminal)
     exits: list[WorkerExit] = []
@@ -108,10 +108,10 @@ def join(call: Call, launch: Launch, terminal: Terminal) -> int:
         mailbox.receiving_signals(),
         chorus.sparing_echoes(),
         Children() as children,
-        contextlib.closing(Lookout(door)) as lookout,
+        contextlib.closing(Lookout(endpoint)) as lookout,
     ):
         workers = Workers(
-            launch, door, children, mailbox.post, first_rank=ranks[0], outpost=call.outpost
+            launch, endpoint, children, mailbox.post, first_rank=ranks[0], outpost=call.outpost
         )
         for rank in ranks:
             workers.start(rank, joiner=True)

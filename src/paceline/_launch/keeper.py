@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from paceline._launch import admission
 from paceline._launch.children import Children, Process
 from paceline._launch.request import Launch
+from paceline._protocol.configs import Address, CoordinatorConfig, Endpoint, ExpectedWorkers
 from paceline._protocol.records import Record
-from paceline._protocol.ticket import Address, Brief, Door, Muster
 from paceline._transport import pipe
 from paceline._transport.server import FromLauncher
 
@@ -37,27 +37,27 @@ class Keeper:
         secret, loopback = admission.run_secret(), Address("127.0.0.1", 0)
         addresses = [loopback, loopback, *([launch.listen] if launch.listen else [])]
         self._listeners = [admission.listen_on(address) for address in addresses]
-        port, errand_port, *public = (listener.getsockname()[1] for listener in self._listeners)
-        self.door = Door(loopback.host, port, secret, dict(launch.flags), errand_port)
+        port, request_port, *public = (listener.getsockname()[1] for listener in self._listeners)
+        self.endpoint = Endpoint(loopback.host, port, secret, dict(launch.flags), request_port)
         self.public_port: int | None = public[0] if public else None
         self._process: Process | None = None
         self._heard_at = 0.0
 
     def start(
-        self, muster: Muster, folder: str | None = None, dashboard: str | None = None
+        self, muster: ExpectedWorkers, folder: str | None = None, dashboard: str | None = None
     ) -> None:
         self._heard_at = time.monotonic() + _STARTUP_S
-        control_fd, errand_fd, *public_fd = fds = [each.fileno() for each in self._listeners]
+        control_fd, request_fd, *public_fd = fds = [each.fileno() for each in self._listeners]
         self._process = process = self._children.start(
             "paceline._transport.server",
             pass_fds=fds,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
-        brief = Brief(
-            door=self.door,
+        brief = CoordinatorConfig(
+            endpoint=self.endpoint,
             control_fd=control_fd,
-            errand_fd=errand_fd,
+            request_fd=request_fd,
             public_fd=public_fd[0] if public_fd else None,
             script=self._launch.script,
             muster=muster,
@@ -67,7 +67,7 @@ class Keeper:
         self.tell(brief)
         threading.Thread(target=self._listen, args=(process,), daemon=True).start()
 
-    def tell(self, event: FromLauncher | Brief) -> None:
+    def tell(self, event: FromLauncher | CoordinatorConfig) -> None:
         """If the coordinator is dead this is lost, and the launcher soon hears why."""
         if self._process and self._process.stdin:
             with contextlib.suppress(OSError, ValueError):

@@ -9,19 +9,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from paceline._coordinator.events import Exited, Halt, Trouble
-from paceline._folder import TOKEN, RunFolder, checkpoints_in
+from paceline._coordinator.events import Exited, Halt, RaiseAlert
 from paceline._launch.children import Children, describe_exit
-from paceline._launch.fleet import EXIT_GRACE_S, Fleet, Obituaries, WorkerExit
-from paceline._launch.hosts import Hosts
+from paceline._launch.fleets.interface import EXIT_GRACE_S, Fleet, Obituaries, WorkerExit
+from paceline._launch.fleets.local import Workers
+from paceline._launch.fleets.ssh.hosts import Hosts
 from paceline._launch.keeper import CoordinatorExit, Keeper
 from paceline._launch.mailbox import Mailbox, News, Signal
 from paceline._launch.output import chorus
 from paceline._launch.request import Launch
-from paceline._launch.workers import Workers
 from paceline._monitor.recorder import Recorder
-from paceline._monitor.terminal import Terminal
+from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol import records as r
+from paceline._protocol.configs import Address, ExpectedWorkers
 from paceline._protocol.errors import (
     FAILED_STATUS,
     USAGE_STATUS,
@@ -31,7 +31,7 @@ from paceline._protocol.errors import (
 )
 from paceline._protocol.messages import Worker
 from paceline._protocol.settings import Settings, parse_settings
-from paceline._protocol.ticket import Address, Muster
+from paceline._run_folder.folder import TOKEN, RunFolder, checkpoints_in
 
 _RESTARTS_IN_A_ROW = 5  # Of the coordinator, with no round or epoch between them.
 _PAUSE_S = 1.0  # A longer gap in the main loop means that the launcher itself was suspended.
@@ -59,8 +59,8 @@ def _recruit(
     launch: Launch, keeper: Keeper, children: Children, post: Callable[[WorkerExit], None]
 ) -> Fleet:
     if launch.cluster and keeper.public_port:
-        return Hosts(launch, keeper.door.secret, keeper.public_port, children, post)
-    return Workers(launch, keeper.door, children, post)
+        return Hosts(launch, keeper.endpoint.secret, keeper.public_port, children, post)
+    return Workers(launch, keeper.endpoint, children, post)
 
 
 def run(launch: Launch, terminal: Terminal, recruit: Recruit = _recruit) -> Outcome:
@@ -158,7 +158,7 @@ class _Launcher:
                 return
         parse_settings(self._launch.flags).check_cohort(launched)
         self._launched = launched
-        self._keeper.start(Muster(launched=launched, starting=tuple(range(launched))))
+        self._keeper.start(ExpectedWorkers(launched=launched, starting=tuple(range(launched))))
         for rank in range(launched):
             self._workers.start(rank, joiner=False)
 
@@ -303,7 +303,7 @@ class _Launcher:
             self._kill_at = time.monotonic() + self._settings.stall_timeout
             return
         self._term += 1
-        muster = Muster(
+        muster = ExpectedWorkers(
             launched=self._launched,
             starting=() if self._started else tuple(self._workers.running),
             former=tuple(self._members.values()) if self._started else (),
@@ -317,7 +317,7 @@ class _Launcher:
         for ended in self._exits:
             if any((w.rank, w.pid) == (ended.rank, ended.pid) for w in muster.former):
                 self._keeper.tell(Exited(ended.rank, ended.pid, ended.how))
-        self._keeper.tell(Trouble("coordinator", f"{what}, and was restarted"))
+        self._keeper.tell(RaiseAlert("coordinator", f"{what}, and was restarted"))
         if self._halt:
             self._keeper.tell(self._halt)
 

@@ -4,10 +4,10 @@ import contextlib
 import threading
 import time
 
-from paceline._monitor.status import Status, read_status
+from paceline._monitor.summary.status import Status, read_status
+from paceline._protocol.configs import Endpoint
 from paceline._protocol.errors import PeerError
-from paceline._protocol.messages import Answer, Inquire
-from paceline._protocol.ticket import Door
+from paceline._protocol.messages import StatusReply, StatusRequest
 from paceline._transport.dial import Connection
 from paceline._transport.frames import Refused
 
@@ -17,10 +17,10 @@ _REDIAL_S = 1.0
 
 
 class Lookout:
-    """It keeps an `Inquire` open, which a coordinator answers again when the run ends."""
+    """It keeps an `StatusRequest` open, which a coordinator answers again when the run ends."""
 
-    def __init__(self, door: Door) -> None:
-        self._door = door
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
         self._end: tuple[float, Status] | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._run, name="paceline-lookout", daemon=True).start()
@@ -46,11 +46,11 @@ class Lookout:
                 self._closed.wait(_REDIAL_S)
 
     def _await_the_end(self) -> None:
-        with contextlib.closing(Connection(self._door, _CONNECT_S)) as connection:
-            connection.send(Inquire())
+        with contextlib.closing(Connection(self._endpoint, _CONNECT_S)) as connection:
+            connection.send(StatusRequest())
             while not self._closed.is_set():
                 for message in connection.receive(_POLL_S):
-                    if isinstance(message, Answer):
+                    if isinstance(message, StatusReply):
                         self._take(read_status(message.status_json))
 
     def _take(self, status: Status) -> None:

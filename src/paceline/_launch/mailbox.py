@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from paceline._launch.fleet import WorkerExit
+from paceline._launch.fleets.interface import WorkerExit
 from paceline._launch.keeper import CoordinatorExit
 from paceline._protocol.records import Record
 

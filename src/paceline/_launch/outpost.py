@@ -11,9 +11,9 @@ import psutil
 from msgspec.structs import replace
 
 from paceline._launch import devices
-from paceline._launch.orders import Approach
+from paceline._launch.fleets.ssh.orders import Approach
+from paceline._protocol.configs import Address, Endpoint, RemoteHost
 from paceline._protocol.errors import UsageError
-from paceline._protocol.ticket import Address, Door, Outpost
 from paceline._transport.relay import Relay
 
 
@@ -61,11 +61,11 @@ def relayed(
     host: str,
     flags: Mapping[str, str],
     own_address: str | None = None,
-) -> Iterator[tuple[Door, Outpost]]:
+) -> Iterator[tuple[Endpoint, RemoteHost]]:
     """A relay for this host's workers, and what their tickets say of it. Raises `RunFailed`."""
     with (
         contextlib.closing(Relay(addresses, secret)) as relay,
         tempfile.TemporaryDirectory(prefix="paceline-", ignore_cleanup_errors=True) as spool,
     ):
         route = replace(relay.route, address=own_address or relay.route.address)
-        yield relay.door(flags), Outpost(host=host, route=route, spool=spool)
+        yield relay.endpoint(flags), RemoteHost(host=host, route=route, spool=spool)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from paceline._launch.echoes import Channel, Echoes, Line
-from paceline._monitor.screen import screen
+from paceline._monitor.sinks.screen import screen
 
 _MAX_LINE_BYTES = 2**16
 _UNFINISHED_S = 1.0  # How long the start of a line waits for its end.

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Iterator
 
-from paceline._cluster.spec import Cluster
-from paceline._launch import shell
+from paceline._launch.cluster.spec import Cluster
+from paceline._launch.fleets.ssh import shell
 from paceline._launch.request import Launch
 
 

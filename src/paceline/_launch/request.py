@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from paceline._launch.devices import Device
+from paceline._protocol.configs import Address
 from paceline._protocol.script import as_words
-from paceline._protocol.ticket import Address
 
 if TYPE_CHECKING:
-    from paceline._cluster.spec import Cluster
+    from paceline._launch.cluster.spec import Cluster
 
 
 @dataclass(frozen=True)

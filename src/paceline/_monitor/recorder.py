@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline._monitor import exports
-from paceline._monitor.log import MAX_BYTES, LogReader, Recap, RecordLog
-from paceline._monitor.story import Story
-from paceline._monitor.view import Viewer
+from paceline._monitor.sinks import exports
+from paceline._monitor.sinks.log import MAX_BYTES, LogReader, Recap, RecordLog
+from paceline._monitor.sinks.view import Viewer
+from paceline._monitor.summary.summary import Summary
 from paceline._protocol import records as r
 from paceline._protocol.errors import UsageError
 
 if TYPE_CHECKING:
-    from paceline._monitor.dashboard import Dashboard
+    from paceline._monitor.sinks.dashboard import Dashboard
 
 _PATIENCE_S = 60.0
 _REPORT_INTERVAL_S = 600.0
@@ -35,7 +35,7 @@ class Recorder:
         self._log_works = self._story_works = self._report_works = True
         self._log_has_gap = False
         self._troubles: deque[r.Alert] = deque()
-        self._story = Story()
+        self._story = Summary()
         self._lock = threading.Lock()  # Guards the story.
         self._backlog: deque[tuple[r.Record, float]] = deque()  # Came while the story was in use.
         self._dashboard: Dashboard | None = None
@@ -74,7 +74,7 @@ class Recorder:
             yield self._troubles.popleft()
 
     @contextlib.contextmanager
-    def story(self) -> Iterator[Story]:
+    def story(self) -> Iterator[Summary]:
         """Raises `TimeoutError` if it stays in use, as by code that a signal handler cut into."""
         if not self._lock.acquire(timeout=_PATIENCE_S):
             raise TimeoutError("the run's records are in use; try `paceline report`")
@@ -86,7 +86,7 @@ class Recorder:
 
     def serve(self, address: int | str, secret: bytes) -> r.Serving | None:
         """Start the dashboard, unless it is up. A token, if it needs one, follows from `secret`."""
-        from paceline._monitor.dashboard import Dashboard  # aiohttp is slow to import.
+        from paceline._monitor.sinks.dashboard import Dashboard  # aiohttp is slow to import.
 
         if self._dashboard:
             return None

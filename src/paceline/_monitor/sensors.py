@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import psutil
 import pynvml
 
-from paceline._protocol.vitals import Hardware, Resources
+from paceline._protocol.telemetry import Hardware, Resources
 
 _MIN_CPU_SPAN_S = 0.05  # The kernel counts in hundredths of a second.
 

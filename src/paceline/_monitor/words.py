@@ -4,7 +4,7 @@ import time
 
 from paceline._protocol import records as r
 from paceline._protocol.sums import Metrics
-from paceline._protocol.vitals import Resources
+from paceline._protocol.telemetry import Resources
 
 _GIB = 2**30
 

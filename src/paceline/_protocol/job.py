@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from paceline._protocol.settings import OF_DISPLAY, SETTINGS, Settings
 from paceline._protocol.spans import STRIDE
 
-Probe = tuple[float, ...]
+Fingerprint = tuple[float, ...]
 
 
-class Data(Struct, frozen=True, kw_only=True):
+class DataSpec(Struct, frozen=True, kw_only=True):
     """A lap is a row of positions. Each holds a sample, or else a batch that the script's own
     batch sampler or stream has formed; `batch_size` is then 1."""
 
@@ -21,7 +21,8 @@ class Data(Struct, frozen=True, kw_only=True):
     batch_size: int
     shuffle: bool = False
     drop_last: bool = False
-    probe: Probe = ()  # Values that can be read without running the data set's code.
+    # Values that can be read without running the data set's code.
+    fingerprint: Fingerprint = field(default=(), name="probe")
     source: str = ""  # The sampler or the stream, in words.
     order: int | None = None  # The checksum of a trial draw from the sampler.
     shards: int = 0  # Stretches of `STRIDE` positions, each filled as far as reading shows.
@@ -42,10 +43,10 @@ class Data(Struct, frozen=True, kw_only=True):
         return self.shards * STRIDE or size or 0
 
 
-class Recipe(Struct, frozen=True, kw_only=True):
+class TrainingSpec(Struct, frozen=True, kw_only=True):
     """What a checkpoint must have in common with the script that resumes it."""
 
-    data: Data
+    data: DataSpec
     accumulate: int = 1
     model: tuple[str, ...] = ()  # "name: dtype[shape]" for each tensor
     optimizers: tuple[str, ...] = ()
@@ -54,7 +55,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     state: tuple[str, ...] = ()
 
     @property
-    def grain(self) -> int:
+    def effective_batch(self) -> int:
         """Positions in one optimizer step. It is the one thing in which workers may differ."""
         return self.data.batch_size * self.accumulate
 
@@ -62,7 +63,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
 class Job(Struct, frozen=True, kw_only=True):
     """What all workers of a run must have in common."""
 
-    recipe: Recipe
+    spec: TrainingSpec
     epochs: int | None  # Laps. None for as many as `max_steps` takes.
     max_steps: int | None = None
     epoch_steps: int | None = None
@@ -83,7 +84,7 @@ class Difference(Struct, frozen=True):
         return f"{us} has {self.topic}: {self.ours}, where {them} has {self.theirs}"
 
 
-def recipe_differences(ours: Recipe, theirs: Recipe) -> Iterator[Difference]:
+def spec_differences(ours: TrainingSpec, theirs: TrainingSpec) -> Iterator[Difference]:
     yield from _data_differences(ours.data, theirs.data)
     yield from list_differences("another model", ours.model, theirs.model)
     yield from list_differences("another optimizer", ours.optimizers, theirs.optimizers)
@@ -93,11 +94,11 @@ def recipe_differences(ours: Recipe, theirs: Recipe) -> Iterator[Difference]:
 
 
 def job_differences(ours: Job, theirs: Job) -> Iterator[Difference]:
-    yield from recipe_differences(ours.recipe, theirs.recipe)
+    yield from spec_differences(ours.spec, theirs.spec)
     yield from list_differences("another optimizer", ours.hyperparameters, theirs.hyperparameters)
-    if ours.recipe.data.order != theirs.recipe.data.order:
+    if ours.spec.data.order != theirs.spec.data.order:
         topic = "a sampler that draws another order (seed it alike on all workers)"
-        yield Difference(topic, *(f"checksum {job.recipe.data.order}" for job in (ours, theirs)))
+        yield Difference(topic, *(f"checksum {job.spec.data.order}" for job in (ours, theirs)))
     names = "epochs", "max_steps", "epoch_steps", "seed", "scheduler_metric"
     yield from _field_differences(ours, theirs, *names)
     shared = (name for name in SETTINGS if name not in OF_DISPLAY)
@@ -123,19 +124,19 @@ def _field_differences(ours: object, theirs: object, *names: str) -> Iterator[Di
             yield Difference("other settings", f"{name}={our!r}", f"{name}={their!r}")
 
 
-def _data_differences(ours: Data, theirs: Data) -> Iterator[Difference]:
+def _data_differences(ours: DataSpec, theirs: DataSpec) -> Iterator[Difference]:
     if ours.source != theirs.source:
         sources = (data.source or "the default sampler" for data in (ours, theirs))
         yield Difference("other data", *sources)
     if ours.samples != theirs.samples and not ours.shards:
         yield Difference("other data", f"{ours.samples:,} samples", f"{theirs.samples:,}")
-    for our, their in probe_differences(ours.probe, theirs.probe):
+    for our, their in fingerprint_differences(ours.fingerprint, theirs.fingerprint):
         topic = "other data (if it is generated or split at random, seed that)"
         yield Difference(topic, f"a value of {our:g}", f"{their:g}")
     yield from _field_differences(ours, theirs, "shuffle", "drop_last")
 
 
-def probe_differences(ours: Probe, theirs: Probe) -> list[tuple[float, float]]:
+def fingerprint_differences(ours: Fingerprint, theirs: Fingerprint) -> list[tuple[float, float]]:
     """Processors round differently, so data computed from one seed is close but not equal."""
     pairs = zip(ours, theirs, strict=False)
     return [pair for pair in pairs if not math.isclose(*pair, rel_tol=1e-2, abs_tol=1e-3)]

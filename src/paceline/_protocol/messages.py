@@ -9,15 +9,15 @@ from typing import Literal
 
 from msgspec import Struct
 
-from paceline._protocol.job import Job, Probe
+from paceline._protocol.job import Fingerprint, Job
 from paceline._protocol.model import ModelView
-from paceline._protocol.progress import Place, Progress
+from paceline._protocol.progress import Progress, SyncPoint
 from paceline._protocol.settings import Backend
 from paceline._protocol.spans import Spans
 from paceline._protocol.sums import Metrics, Sums
-from paceline._protocol.vitals import Hardware, Resources, Slice
+from paceline._protocol.telemetry import Hardware, Resources, Slice
 
-VERSION = 3
+VERSION = 4
 
 Action = Literal["apply", "adopt", "restore"]  # See `Commit`.
 SaveReason = Literal["epoch", "interval", "request", "interrupt", "failure", "final", "best"]
@@ -41,19 +41,19 @@ class Worker(Struct, frozen=True):
 class Route(Struct, frozen=True, kw_only=True):
     """How a worker's host reaches the coordinator."""
 
-    site: str = ""  # Names its relay. Empty for a worker that needs none.
+    relay: str = ""  # Names its relay. Empty for a worker that needs none.
     address: str = "127.0.0.1"  # Its own, for its peers to dial.
     reached: str = "127.0.0.1"  # The coordinator's.
     tunnel: bool = False  # It has only ssh, so no peer is to dial it.
 
 
-class Work(Struct, frozen=True, kw_only=True):
+class WindowReport(Struct, frozen=True, kw_only=True):
     """What a worker did in one window."""
 
     trained: Spans
     steps: int
     void: Spans = ()  # Positions that it found to hold nothing.
-    heads: dict[int, Probe] = {}  # How each shard that it has opened begins.
+    heads: dict[int, Fingerprint] = {}  # How each shard that it has opened begins.
     busy_s: float
     data_s: float = 0.0  # The part of `busy_s` spent waiting for batches.
     step_s: float | None = None  # Delivered time per step.
@@ -66,7 +66,7 @@ class Work(Struct, frozen=True, kw_only=True):
     longest_window_s: float | None = None  # What the script's own guards allow.
 
 
-class Interlude(Struct, frozen=True, kw_only=True):
+class ScriptChanges(Struct, frozen=True, kw_only=True):
     """What a worker's script did outside the batch loop."""
 
     edited: bool = False
@@ -80,9 +80,9 @@ class Interlude(Struct, frozen=True, kw_only=True):
 class Arrival(_Message, frozen=True, kw_only=True):
     """The worker waits until the cohort reaches `awaits`."""
 
-    awaits: Place
-    work: Work | None = None
-    interlude: Interlude | None = None
+    awaits: SyncPoint
+    work: WindowReport | None = None
+    changes: ScriptChanges | None = None
     model_digest: int | None = None  # Of the committed model, after a commit with `audit`.
     left_epoch: int | None = None  # The script left this epoch's batch loop early.
     stop: bool = False
@@ -93,7 +93,7 @@ class Arrival(_Message, frozen=True, kw_only=True):
         return Arrival(awaits=self.awaits, left_epoch=self.left_epoch, stop=self.stop)
 
 
-class Ask(_Message, frozen=True):
+class EvalRequest(_Message, frozen=True):
     """The worker wants positions to validate, and hands in those that it was given last."""
 
     key: str  # The same on all workers for the same call of `evaluate`.
@@ -103,18 +103,18 @@ class Ask(_Message, frozen=True):
     sums: Sums = {}
 
 
-class Done(_Message, frozen=True):
+class Prepared(_Message, frozen=True):
     """The worker holds this exchange's result, and has not applied it."""
 
     exchange: int
 
 
-class Broken(_Message, frozen=True):
+class ExchangeFailed(_Message, frozen=True):
     exchange: int
     error: str
 
 
-class CutOff(_Message, frozen=True):
+class PeerUnreachable(_Message, frozen=True):
     """The worker cannot dial the member with index `peer`."""
 
     exchange: int
@@ -146,24 +146,24 @@ class Crash(_Message, frozen=True):
     usage: bool = False  # The script misuses Paceline, so the other workers will too.
 
 
-class Standing(Struct, frozen=True, kw_only=True):
+class SessionState(Struct, frozen=True, kw_only=True):
     """All that a coordinator needs to know of a worker that it has never met."""
 
     progress: Progress | None = None  # None for a joiner that has no model yet.
     history: tuple[Metrics, ...] = ()
     folder: str | None = None
-    staged: int | None = None  # The last exchange that it answered with `Done`.
+    prepared: int | None = None  # The last exchange that it answered with `Prepared`.
     needs_state: bool = False
     in_window: bool = False
     arrival: Arrival | None = None
-    ask: Ask | None = None
-    farewell: Leave | Crash | None = None
+    ask: EvalRequest | None = None
+    departure: Leave | Crash | None = None
 
 
 class Hello(_Message, frozen=True):
     worker: Worker
     job: Job
-    standing: Standing
+    session: SessionState
     lookahead: int = 0  # Steps that its loader prefetches.
     notes: tuple[str, ...] = ()  # What it found when it looked for a checkpoint.
     damage: tuple[str, ...] = ()  # Checkpoints that it had to pass over, and why.
@@ -172,7 +172,7 @@ class Hello(_Message, frozen=True):
     script: str | None = None  # The SHA-256 of its file.
 
 
-class Pulse(_Message, frozen=True):
+class Telemetry(_Message, frozen=True):
     """Sent on a clock. The slices are the worker's time since its last pulse, in order."""
 
     slices: tuple[Slice, ...]
@@ -193,7 +193,7 @@ class Reserve(_Message, frozen=True):
     count: int
 
 
-class Inquire(_Message, frozen=True):
+class StatusRequest(_Message, frozen=True):
     """From `paceline status`."""
 
 
@@ -240,8 +240,8 @@ class Reserved(_Message, frozen=True):
     flags: dict[str, str] = {}  # Those that the run was launched with.
 
 
-class Answer(_Message, frozen=True):
-    """To `Inquire`."""
+class StatusReply(_Message, frozen=True):
+    """To `StatusRequest`."""
 
     status_json: str
 
@@ -257,7 +257,7 @@ class Window(_Message, frozen=True, kw_only=True):
     lead: int = 0  # Steps that it may do on the rest of the lease while this window is exchanged.
 
 
-class Close(_Message, frozen=True):
+class EndWindow(_Message, frozen=True):
     """End the window after the current step."""
 
 
@@ -314,14 +314,14 @@ class Proceed(_Message, frozen=True):
     cohort: Cohort
 
 
-class Chunk(_Message, frozen=True):
+class EvalChunk(_Message, frozen=True):
     """Evaluate these positions."""
 
     start: int
     end: int
 
 
-class Evaluated(_Message, frozen=True):
+class EvalResult(_Message, frozen=True):
     metrics: Metrics
 
 
@@ -331,7 +331,7 @@ class Save(_Message, frozen=True):
     at_once: bool = False  # The script may never come back, so do not wait for it.
 
 
-class Shelved(_Message, frozen=True):
+class CheckpointWritten(_Message, frozen=True):
     """To the primary: some worker has written a checkpoint."""
 
     path: str
@@ -349,34 +349,34 @@ class Dismiss(_Message, frozen=True):
 ToCoordinator = (
     Hello
     | Arrival
-    | Ask
-    | Done
-    | Broken
-    | CutOff
+    | EvalRequest
+    | Prepared
+    | ExchangeFailed
+    | PeerUnreachable
     | Saved
     | Leave
     | Crash
-    | Pulse
+    | Telemetry
     | Describe
     | Reserve
-    | Inquire
+    | StatusRequest
     | Heartbeat
     | Publish
 )
 ToWorker = (
     Welcome
     | Reserved
-    | Answer
+    | StatusReply
     | Window
-    | Close
+    | EndWindow
     | Reduce
     | Transfer
     | Commit
     | Proceed
-    | Chunk
-    | Evaluated
+    | EvalChunk
+    | EvalResult
     | Save
-    | Shelved
+    | CheckpointWritten
     | Finish
     | Dismiss
     | Heartbeat

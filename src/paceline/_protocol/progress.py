@@ -12,32 +12,32 @@ cohort reached what this worker waits for?" is one comparison:
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from paceline._protocol import spans
 from paceline._protocol.spans import Spans
 from paceline._protocol.sums import Sums
 
-Place = int
+SyncPoint = int
 Stage = Literal["opening", "training", "closing", "done"]
 
 
-def opening(epoch: int) -> Place:
+def opening(epoch: int) -> SyncPoint:
     return 3 * epoch
 
 
-def training(epoch: int) -> Place:
+def training(epoch: int) -> SyncPoint:
     return 3 * epoch + 1
 
 
-def closing(epoch: int) -> Place:
+def closing(epoch: int) -> SyncPoint:
     return 3 * epoch + 2
 
 
-START: Place = closing(-1)
-DONE: Place = 2**62
-OVER: Place = DONE + 1
+START: SyncPoint = closing(-1)
+DONE: SyncPoint = 2**62
+OVER: SyncPoint = DONE + 1
 
 _PLACES = {"opening": opening, "training": training, "closing": closing}
 
@@ -51,7 +51,7 @@ class Progress(Struct, frozen=True, kw_only=True):
 
     seed: int
     # Positions in one of the run's steps. Workers' own steps may be larger or smaller.
-    grain: int = 1
+    effective_batch: int = field(default=1, name="grain")
     size: int | None = None  # Of a lap. Where only reading shows that, it is the best guess.
     commit: int = 0  # Names one model. Never reused within a launch; 0 before the first commit.
     round: int = 0  # Counts commits. It only grows, across resumes too.
@@ -62,7 +62,9 @@ class Progress(Struct, frozen=True, kw_only=True):
     step: int = 0  # Of all workers in all epochs.
     slack: int = 0  # Positions that the last of those steps still has room for.
     parts: int = 0  # Epochs so far that went on with the lap of the one before.
-    lap_goes_on: bool = False  # The next epoch will be one of those.
+    pass_continues: bool = field(
+        default=False, name="lap_goes_on"
+    )  # The next epoch will be one of those.
     opening_step: int = 0  # `step` when this epoch opened,
     opening_used: int = 0  # and `used`.
     sums: Sums = {}  # What was logged in this epoch.
@@ -75,7 +77,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     failures: int = 0
 
     @property
-    def place(self) -> Place:
+    def place(self) -> SyncPoint:
         return DONE if self.stage == "done" else _PLACES[self.stage](self.epoch)
 
     @property
@@ -84,13 +86,13 @@ class Progress(Struct, frozen=True, kw_only=True):
         return max(0, self.epoch + (self.stage == "done" and not self.cut))
 
     @property
-    def lap(self) -> int:
+    def data_pass(self) -> int:
         return self.epoch - self.parts
 
     @property
-    def next_lap(self) -> int:
+    def next_pass(self) -> int:
         """The lap of the next epoch."""
-        return self.lap + (not self.lap_goes_on)
+        return self.data_pass + (not self.pass_continues)
 
     @property
     def used(self) -> int:
@@ -102,13 +104,13 @@ class Progress(Struct, frozen=True, kw_only=True):
         return self.used - self.opening_used
 
     def stepped(self, positions: int) -> "Progress":
-        steps = -((self.slack - positions) // self.grain)
-        slack = self.slack - positions + steps * self.grain
+        steps = -((self.slack - positions) // self.effective_batch)
+        slack = self.slack - positions + steps * self.effective_batch
         return replace(self, step=self.step + steps, slack=slack)
 
     def next_epoch(self) -> "Progress":
-        if self.lap_goes_on:
-            base = replace(self, parts=self.parts + 1, lap_goes_on=False)
+        if self.pass_continues:
+            base = replace(self, parts=self.parts + 1, pass_continues=False)
         else:
             base = replace(self, trained=(), void=0, slack=0)
         return replace(

@@ -8,7 +8,7 @@ from paceline._protocol.messages import SaveReason, Worker
 from paceline._protocol.model import ModelView
 from paceline._protocol.settings import Settings
 from paceline._protocol.sums import Metrics, Sums
-from paceline._protocol.vitals import Hardware, Resources, Slice
+from paceline._protocol.telemetry import Hardware, Resources, Slice
 
 METRICS_IN_A_SHARE = 8
 
@@ -104,7 +104,7 @@ class Epoch(_Record, frozen=True, kw_only=True, tag="epoch"):
     resources: Resources = Resources()
 
 
-class Vitals(_Record, frozen=True, tag="vitals"):
+class Telemetry(_Record, frozen=True, tag="vitals"):
     """A worker's pulse. Its slices end at the time of this record."""
 
     rank: int
@@ -165,7 +165,7 @@ Record = (
     | Departed
     | Round
     | Epoch
-    | Vitals
+    | Telemetry
     | Metadata
     | Model
     | Serving

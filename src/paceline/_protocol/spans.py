@@ -77,19 +77,19 @@ def starter(rank: int, count: int, total: int) -> Spans:
     return ((start, end),) if start < end <= total else ()
 
 
-def pieces(spans: Iterable[Span], grain: int) -> int:
-    """How many batches or steps of `grain` positions the spans hold. A short last one counts."""
-    return -(-size(spans) // grain)
+def pieces(spans: Iterable[Span], effective_batch: int) -> int:
+    """How many batches of this size the spans hold. A short last one counts."""
+    return -(-size(spans) // effective_batch)
 
 
-def split(spans: Iterable[Span], grain: int) -> Iterator[Spans]:
+def split(spans: Iterable[Span], effective_batch: int) -> Iterator[Spans]:
     """Those pieces. One that the end of a span would leave short goes on into the next."""
     piece: Spans = ()
-    room = grain
+    room = effective_batch
     for start, end in spans:
         while end - start >= room:
             yield (*piece, (start, start + room))
-            piece, start, room = (), start + room, grain
+            piece, start, room = (), start + room, effective_batch
         if start < end:
             piece, room = (*piece, (start, end)), room - (end - start)
     if piece:

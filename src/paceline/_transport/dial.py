@@ -8,21 +8,21 @@ import time
 import weakref
 from typing import IO, cast
 
-from paceline._protocol import errands
+from paceline._protocol import requests
+from paceline._protocol.configs import Endpoint
 from paceline._protocol.messages import ToCoordinator, ToWorker
-from paceline._protocol.ticket import Door
 from paceline._transport import frames, pipe
 
 
 class _Dialled:
     """Every method may raise `OSError` or `PeerError`, after which it must be closed."""
 
-    def __init__(self, door: Door, port: int, timeout_s: float) -> None:
-        self.socket = socket.create_connection((door.host, port), timeout_s)
+    def __init__(self, endpoint: Endpoint, port: int, timeout_s: float) -> None:
+        self.socket = socket.create_connection((endpoint.host, port), timeout_s)
         _sockets.add(self.socket)
         try:
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            handshake = frames.WorkerHandshake(door.secret, self._read(frames.CHALLENGE_BYTES))
+            handshake = frames.WorkerHandshake(endpoint.secret, self._read(frames.CHALLENGE_BYTES))
             self.socket.sendall(handshake.response)
             self._channel = handshake.finish(self._read(frames.VERDICT_BYTES))
         except BaseException:
@@ -47,8 +47,8 @@ class _Dialled:
 class Connection(_Dialled):
     """A control link."""
 
-    def __init__(self, door: Door, timeout_s: float) -> None:
-        super().__init__(door, door.port, timeout_s)
+    def __init__(self, endpoint: Endpoint, timeout_s: float) -> None:
+        super().__init__(endpoint, endpoint.port, timeout_s)
         self.heard_at = time.monotonic()
         self._poll = select.poll()
         self._poll.register(self.socket, select.POLLIN)
@@ -70,11 +70,11 @@ class Connection(_Dialled):
             self.socket.shutdown(socket.SHUT_RDWR)
 
 
-class Errand(_Dialled):
+class Request(_Dialled):
     """After the errand, the socket carries bare bytes. They never leave this host unprotected."""
 
-    def __init__(self, door: Door, errand: errands.Errand, timeout_s: float) -> None:
-        super().__init__(door, door.errand_port, timeout_s)
+    def __init__(self, endpoint: Endpoint, errand: requests.Request, timeout_s: float) -> None:
+        super().__init__(endpoint, endpoint.request_port, timeout_s)
         self._files = contextlib.ExitStack()
         self.socket.sendall(pipe.pack(errand))
 

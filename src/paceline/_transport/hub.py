@@ -16,20 +16,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from paceline._protocol.errands import STEP, Attach, Step
 from paceline._protocol.errors import PeerError
+from paceline._protocol.requests import HUB_HEADER, HubOp, JoinHub
 from paceline._transport.streams import CHUNK_BYTES, Stream, first_of
 
 _CHUNK_BYTES = 520 * 504  # Whole values of every kind: int8 comes in units of 260 bytes.
 
-Dial = Callable[[Attach], Awaitable[Stream]]
+Dial = Callable[[JoinHub], Awaitable[Stream]]
 _Sink = Callable[[bytes | memoryview], Awaitable[None]]
 
 
 @dataclass
 class _Group:
     id: int
-    links: dict[Stream, Attach] = field(default_factory=dict)
+    links: dict[Stream, JoinHub] = field(default_factory=dict)
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -40,7 +40,7 @@ class Hub:
         self._upstream = upstream
         self._group = _Group(0)
 
-    async def attach(self, link: Stream, attach: Attach) -> None:
+    async def attach(self, link: Stream, attach: JoinHub) -> None:
         """Returns when the group is over, and the link is to be closed."""
         if attach.group > self._group.id:
             # The coordinator runs one exchange at a time, so only the newest group matters.
@@ -83,32 +83,34 @@ class Hub:
 async def _fold(links: Sequence[Stream], sink: _Sink, *, announce: bool) -> None:
     """Do for these links, step after step, what one link with all their workers would do."""
     while True:
-        steps = [STEP.unpack(await link.reader.readexactly(STEP.size)) for link in links]
+        steps = [
+            HUB_HEADER.unpack(await link.reader.readexactly(HUB_HEADER.size)) for link in links
+        ]
         step, size_bytes = min(steps)
-        if any(size != size_bytes or (step < Step.GIVE and kind != step) for kind, size in steps):
+        if any(size != size_bytes or (step < HubOp.GIVE and kind != step) for kind, size in steps):
             raise PeerError("the members of a group are out of step")
         if announce:
-            await sink(STEP.pack(step, size_bytes))
-        senders = [link for link, (kind, _) in zip(links, steps, strict=True) if kind != Step.TAKE]
+            await sink(HUB_HEADER.pack(step, size_bytes))
+        senders = [link for link, (kind, _) in zip(links, steps, strict=True) if kind != HubOp.TAKE]
         for start in range(0, size_bytes if senders else 0, _CHUNK_BYTES):
-            await sink(await _sum(senders, min(_CHUNK_BYTES, size_bytes - start), Step(step)))
+            await sink(await _sum(senders, min(_CHUNK_BYTES, size_bytes - start), HubOp(step)))
 
 
-async def _sum(senders: Sequence[Stream], count: int, step: Step) -> bytes | memoryview:
+async def _sum(senders: Sequence[Stream], count: int, step: HubOp) -> bytes | memoryview:
     first = await senders[0].reader.readexactly(count)
     if len(senders) == 1:
         return first
     # Most runs never use the hub, and the launcher should start quickly.
     import numpy
 
-    from paceline._codec import CODECS
+    from paceline._protocol.codec import CODECS
 
     codec = CODECS.get(step.name.removeprefix("SUM_").lower())
 
     def values(data: bytes) -> Any:
         if codec:
             return codec.unpack(numpy.frombuffer(data, numpy.uint8))
-        return numpy.frombuffer(data, "<f4" if step == Step.SUM_FLOAT32 else "<f8")
+        return numpy.frombuffer(data, "<f4" if step == HubOp.SUM_FLOAT32 else "<f8")
 
     total = values(first).copy()
     for link in senders[1:]:

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from paceline._coordinator import events as e
 from paceline._coordinator.core import Coordinator
 from paceline._protocol import messages as m
-from paceline._protocol import standing
+from paceline._protocol import session_state
+from paceline._protocol.configs import Endpoint, ExpectedWorkers
 from paceline._protocol.errors import FAILED_STATUS, PeerError, UsageError
 from paceline._protocol.records import Record
-from paceline._protocol.ticket import Door, Muster
 from paceline._transport.dial import Connection
 from paceline._transport.frames import Refused
-from paceline._transport.station import Station
+from paceline._transport.shell import CoordinatorShell
 
 _MIN_RECONNECT_S = 5.0
 _RETRY_PAUSE_S = 0.1
@@ -51,7 +51,9 @@ class LocalLink:
     ) -> None:
         self._hello = hello
         self._listener = listener
-        self._station = Station(Coordinator(Muster(launched=1, starting=(0,))), script, publish)
+        self._station = CoordinatorShell(
+            Coordinator(ExpectedWorkers(launched=1, starting=(0,))), script, publish
+        )
         self._lock = threading.RLock()
         self._closed = threading.Event()
 
@@ -63,7 +65,7 @@ class LocalLink:
         event: e.Event = e.Received(0, message)
         if isinstance(message, m.Crash) and message.stack:
             # Nobody waits for this script, and it may be in a debugger, so it is only told.
-            event = e.Trouble("stall", f"the script {message.error}:\n{message.stack}")
+            event = e.RaiseAlert("stall", f"the script {message.error}:\n{message.stack}")
         with self._lock:
             for each in (event, e.Tick()) if not self._closed.is_set() else ():
                 for effect in self._station.handle(each):
@@ -87,12 +89,12 @@ class SocketLink:
     `send` never fails. What a broken connection loses, the next one's `Hello` says again.
     """
 
-    def __init__(self, hello: m.Hello, listener: Listener, door: Door) -> None:
+    def __init__(self, hello: m.Hello, listener: Listener, endpoint: Endpoint) -> None:
         self._hello = hello
-        self._standing = hello.standing
+        self._standing = hello.session
         self._settings = hello.job.settings
         self._listener = listener
-        self._door = door
+        self._endpoint = endpoint
         self._connection: Connection | None = None
         self._lock = threading.Lock()  # Guards the standing, and writes to the connection.
         self._closed = threading.Event()
@@ -103,7 +105,7 @@ class SocketLink:
 
     def send(self, message: m.ToCoordinator) -> None:
         with self._lock:
-            self._standing = standing.after(self._standing, message)
+            self._standing = session_state.after(self._standing, message)
             if self._connection is None:
                 return
             try:
@@ -130,13 +132,13 @@ class SocketLink:
                 connection.close()
 
     def _connect(self) -> Connection | None:
-        door, since = self._door, time.monotonic()
+        endpoint, since = self._endpoint, time.monotonic()
         timeout_s = max(_MIN_RECONNECT_S, self._settings.heartbeat_timeout)
-        patience_s = self._settings.partition_s if door.beyond else timeout_s
-        where = f"the coordinator at {door.beyond or f'{door.host}:{door.port}'}"
+        patience_s = self._settings.partition_s if endpoint.beyond else timeout_s
+        where = f"the coordinator at {endpoint.beyond or f'{endpoint.host}:{endpoint.port}'}"
         while not self._closed.is_set():
             try:
-                return Connection(door, timeout_s)
+                return Connection(endpoint, timeout_s)
             except Refused as error:
                 reason = f"{self._hello.worker} was refused by {where}: {error}"
                 self._listener.on_message(m.Dismiss(FAILED_STATUS, reason))
@@ -157,7 +159,7 @@ class SocketLink:
         with self._lock:
             self._connection = connection
             try:
-                connection.send(replace(self._hello, standing=self._standing))
+                connection.send(replace(self._hello, session=self._standing))
             except ValueError as error:
                 self._closed.set()
                 self._listener.on_orphaned(f"{self._hello.worker} cannot say hello: {error}")
@@ -165,7 +167,7 @@ class SocketLink:
         while not self._closed.is_set():
             for message in connection.receive(beat_at - time.monotonic()):
                 with self._lock:
-                    self._standing = standing.after(self._standing, message)
+                    self._standing = session_state.after(self._standing, message)
                 if isinstance(message, m.Finish | m.Dismiss):
                     self._closed.set()
                 self._listener.on_message(message)

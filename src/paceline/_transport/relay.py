@@ -12,10 +12,10 @@ import socket
 import ssl
 from collections.abc import Mapping, Sequence
 
-from paceline._protocol.errands import Attach, Control, Errand
+from paceline._protocol.configs import Address, Endpoint
 from paceline._protocol.errors import RunFailed
 from paceline._protocol.messages import Route
-from paceline._protocol.ticket import Address, Door
+from paceline._protocol.requests import JoinHub, RelayedControl, Request
 from paceline._transport import tls
 from paceline._transport.hub import Hub
 from paceline._transport.streams import (
@@ -54,10 +54,12 @@ class Relay:
             self._listeners.append(socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN))
             self._background.start(self._porter.accept(self._listeners[-1], serve))
 
-    def door(self, flags: Mapping[str, str]) -> Door:
+    def endpoint(self, flags: Mapping[str, str]) -> Endpoint:
         """For this host's workers."""
-        port, errand_port = (listener.getsockname()[1] for listener in self._listeners)
-        return Door("127.0.0.1", port, self._secret, dict(flags), errand_port, str(self._address))
+        port, request_port = (listener.getsockname()[1] for listener in self._listeners)
+        return Endpoint(
+            "127.0.0.1", port, self._secret, dict(flags), request_port, str(self._address)
+        )
 
     def close(self) -> None:
         self._background.close()
@@ -75,9 +77,9 @@ class Relay:
             with contextlib.closing(link):
                 site = secrets.token_hex(8)
                 if isinstance(address, str):
-                    return address, Route(site=site, tunnel=True)
+                    return address, Route(relay=site, tunnel=True)
                 ours, theirs = (link.writer.get_extra_info(k)[0] for k in ("sockname", "peername"))
-                return address, Route(site=site, address=ours, reached=theirs)
+                return address, Route(relay=site, address=ours, reached=theirs)
         raise RunFailed(f"cannot reach the coordinator at {' or '.join(failures)}")
 
     async def _connect(self, address: Address | str) -> Stream:
@@ -101,7 +103,7 @@ class Relay:
             raise
         return link
 
-    async def _dial(self, errand: Errand) -> Stream:
+    async def _dial(self, errand: Request) -> Stream:
         link = await self._connect(self._address)
         await link.say(errand)
         return link
@@ -110,20 +112,20 @@ class Relay:
         """The link has its own handshake with the coordinator, so it needs none here."""
         with contextlib.closing(await stream_on(sock)) as link:
             tune(sock)
-            await self._carry(link, Control())
+            await self._carry(link, RelayedControl())
 
     async def _run_errand(self, sock: socket.socket) -> None:
         with contextlib.closing(await stream_on(sock)) as link:
             tune(sock)
             with self._porter.stranger():
                 await link.challenge(self._secret)
-            errand = await link.hear(Errand)
-            if isinstance(errand, Attach):
+            errand = await link.hear(Request)
+            if isinstance(errand, JoinHub):
                 await self._hub.attach(link, errand)
             else:
                 await self._carry(link, errand)
 
-    async def _carry(self, link: Stream, errand: Errand) -> None:
+    async def _carry(self, link: Stream, errand: Request) -> None:
         with contextlib.closing(await self._dial(errand)) as upstream:
             await splice(link, upstream)
 

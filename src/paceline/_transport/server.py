@@ -1,6 +1,7 @@
 """The coordinator's process.
 
-Its launcher writes a `Brief` and then events to its standard input, and reads records from its
+Its launcher writes a `CoordinatorConfig` and then events to its standard input, and reads
+records from its
 standard output, with `None` between them as a sign of life.
 """
 
@@ -18,17 +19,17 @@ from typing import IO, Any, cast
 
 from paceline._coordinator import events as e
 from paceline._coordinator.core import Coordinator
+from paceline._protocol.configs import CoordinatorConfig
 from paceline._protocol.errors import FAILED_STATUS, PeerError, signal_status
 from paceline._protocol.messages import ToCoordinator, ToWorker
-from paceline._protocol.records import Record, Round, Vitals
-from paceline._protocol.ticket import Brief
+from paceline._protocol.records import Record, Round, Telemetry
 from paceline._transport import frames, pipe
-from paceline._transport.depot import Depot
-from paceline._transport.gate import Gate
-from paceline._transport.station import Station
+from paceline._transport.checkpoint_server import CheckpointServer
+from paceline._transport.gateway import Gateway
+from paceline._transport.shell import CoordinatorShell
 from paceline._transport.streams import HANDSHAKE_S, MAX_STRANGERS
 
-FromLauncher = e.Exited | e.Halt | e.Trouble
+FromLauncher = e.Exited | e.Halt | e.RaiseAlert
 
 _TICK_S = 0.1
 _LAST_WORDS_S = 2.0
@@ -63,7 +64,9 @@ class _Connection(asyncio.Protocol):
                 self._transport.write(error.reply)
             self.close()
             host = (self._transport.get_extra_info("peername") or ["an unknown address"])[0]
-            self._server.handle(e.Trouble("refused", f"dropped a connection from {host}: {error}"))
+            self._server.handle(
+                e.RaiseAlert("refused", f"dropped a connection from {host}: {error}")
+            )
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._deadline.cancel()
@@ -99,18 +102,18 @@ class _Connection(asyncio.Protocol):
 
 
 class Server:
-    def __init__(self, brief: Brief, output: IO[bytes]) -> None:
+    def __init__(self, brief: CoordinatorConfig, output: IO[bytes]) -> None:
         self._brief = brief
         self._links = itertools.count()
         self._strangers: dict[int, _Connection] = {}
         self._trusted: dict[int, _Connection] = {}
         self._launcher_is_gone = False
         self._unread: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
-        self._station = Station(
+        self._station = CoordinatorShell(
             Coordinator(brief.muster),
             brief.script,
             self._publish,
-            door=brief.door,
+            endpoint=brief.endpoint,
             public=brief.public_fd is not None,
             folder=brief.folder,
             dashboard=brief.dashboard,
@@ -123,7 +126,7 @@ class Server:
         threading.Thread(target=self._read_orders, args=(orders, loop), daemon=True).start()
         self._open_the_gate(loop)
         await loop.create_server(
-            lambda: _Connection(self, next(self._links), self._brief.door.secret),
+            lambda: _Connection(self, next(self._links), self._brief.endpoint.secret),
             sock=socket.socket(fileno=self._brief.control_fd),
             backlog=socket.SOMAXCONN,
         )
@@ -165,13 +168,13 @@ class Server:
 
     def _open_the_gate(self, loop: asyncio.AbstractEventLoop) -> None:
         def refused(text: str) -> None:
-            loop.call_soon_threadsafe(self.handle, e.Trouble("refused", text))
+            loop.call_soon_threadsafe(self.handle, e.RaiseAlert("refused", text))
 
         brief = self._brief
-        self._gate = Gate(
-            brief.door,
-            Depot(brief.script, lambda: self._station.folder),
-            local=socket.socket(fileno=brief.errand_fd),
+        self._gate = Gateway(
+            brief.endpoint,
+            CheckpointServer(brief.script, lambda: self._station.folder),
+            local=socket.socket(fileno=brief.request_fd),
             public=None if brief.public_fd is None else socket.socket(fileno=brief.public_fd),
             refused=refused,
         )
@@ -181,7 +184,7 @@ class Server:
         # It can do without rounds, vitals and signs of life, but acts on the rest.
         backlog = self._unread.qsize()
         if (record is None and backlog) or (
-            isinstance(record, Round | Vitals) and backlog > _MAX_UNREAD_RECORDS
+            isinstance(record, Round | Telemetry) and backlog > _MAX_UNREAD_RECORDS
         ):
             return
         self._unread.put(record)
@@ -215,7 +218,7 @@ def main() -> None:
     # A scheduler signals every process of a job. The workers need this one to commit and save.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    brief = pipe.read(sys.stdin.buffer, Brief)
+    brief = pipe.read(sys.stdin.buffer, CoordinatorConfig)
     asyncio.run(Server(brief, sys.stdout.buffer).serve(sys.stdin.buffer))
     os._exit(0)  # The threads are blocked on the pipes, which would trip an orderly exit.
 

@@ -1,0 +1,92 @@
+"""Where a worker's checkpoints go and come from: this host's disk, or the coordinator's."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from paceline._checkpoint import formats
+from paceline._protocol.errors import RunFailed
+from paceline._run_folder.folder import checkpoints_in, newest_run
+from paceline._transport.checkpoint_client import CheckpointClient
+
+
+class Nearby:
+    def __init__(self, home: Path, *scripts: str) -> None:
+        """A default folder is looked for under each of these names in turn."""
+        self._home = home
+        self._scripts = scripts
+
+    def locate(self, asked: str | None, *, resume: bool) -> str | None:
+        """The run folder, where the script or a flag decides it."""
+        newest = (newest_run(self._home, script) for script in self._scripts if resume)
+        folder = asked or next(filter(None, newest), None)
+        return str(Path(folder).expanduser().resolve()) if folder else None
+
+    def checkpoints(self, folder: str) -> list[Path]:
+        return [path for _, path in checkpoints_in(Path(folder))]
+
+    @contextlib.contextmanager
+    def at_hand(self, path: Path) -> Iterator[Path]:
+        yield path
+
+    def write(self, snapshot: formats.Snapshot, folder: Path, keep: int) -> None:
+        formats.write(snapshot, folder, keep)
+
+    def refuge(self, folder: Path) -> Path:
+        """Where to save when the coordinator cannot be reached."""
+        return folder
+
+
+class Distant:
+    """Paths are the coordinator's. Files pass through `spool` on this host."""
+
+    def __init__(self, courier: CheckpointClient, home: Path, spool: str | None) -> None:
+        self._courier = courier
+        self._home = home
+        self._spool = spool
+
+    def locate(self, asked: str | None, *, resume: bool) -> str | None:
+        if not asked and not resume:
+            return None
+        with _needed("look for the run folder"):
+            return self._courier.lookup(asked).folder
+
+    def checkpoints(self, folder: str) -> list[Path]:
+        with _needed(f"list the checkpoints in {folder}"):
+            return list(map(Path, self._courier.lookup(folder).checkpoints))
+
+    @contextlib.contextmanager
+    def at_hand(self, path: Path) -> Iterator[Path]:
+        with self._scratch() as scratch:
+            with _needed(f"fetch the checkpoint {path}"):
+                self._courier.fetch(str(path), Path(scratch))
+            yield Path(scratch)
+
+    def write(self, snapshot: formats.Snapshot, folder: Path, keep: int) -> None:
+        manifest = snapshot.manifest
+        with self._scratch() as scratch:
+            try:
+                formats.write_files(snapshot, Path(scratch))
+            except OSError as error:
+                why = f"{error.strerror or error}, in {scratch} on the way there (see TMPDIR)"
+                raise OSError(why) from None
+            self._courier.deposit(Path(scratch), manifest.progress.round, manifest.reason, keep)
+
+    def refuge(self, folder: Path) -> Path:
+        return self._home / "runs" / f"{folder.name}-rescued"
+
+    def _scratch(self) -> "tempfile.TemporaryDirectory[str]":
+        return tempfile.TemporaryDirectory(prefix="paceline-", dir=self._spool)
+
+
+Store = Nearby | Distant
+
+
+@contextlib.contextmanager
+def _needed(what: str) -> Iterator[None]:
+    """Going on without it would start afresh, or from an older checkpoint."""
+    try:
+        yield
+    except OSError as error:
+        raise RunFailed(f"cannot {what}: {error.strerror or error}") from None

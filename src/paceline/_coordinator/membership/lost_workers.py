@@ -1,0 +1,72 @@
+"""Workers that are gone: whether they may be back, and whether too many have gone."""
+
+from dataclasses import dataclass
+
+from paceline._coordinator.membership.roster import Member, Roster
+from paceline._protocol.settings import Settings
+
+REDIAL_S = 2.0  # Time enough for a live worker whose link broke to be back.
+
+
+@dataclass
+class _Absence:
+    member: Member
+    since: float
+    counted: bool
+    silent: bool  # On another host, that may be the network, and it keeps trying for longer.
+
+
+class LostWorkers:
+    """A broken link counts as a failure only once its worker is known to be dead, or has had time
+    to dial again."""
+
+    def __init__(self, roster: Roster, settings: Settings, launched: int) -> None:
+        self.latest = "a worker is missing"  # What became of the last to go.
+        self._roster = roster
+        self._settings = settings
+        self._launched = launched
+        self._absent: dict[tuple[int, int], _Absence] = {}  # By rank and process id.
+
+    def may_return(self, now: float, *, soon: bool = False) -> list[Member]:
+        """Lost members that hold a model and are not known to be dead."""
+        return [
+            absence.member
+            for absence in self._absent.values()
+            if absence.member.progress and (not soon or now < absence.since + REDIAL_S)
+        ]
+
+    def dead(self, what: str) -> None:
+        self.latest = what
+        self._roster.failures += 1
+
+    def absent(self, member: Member, what: str, now: float, *, evicted: bool) -> None:
+        self.latest = what
+        self._roster.failures += evicted
+        self._absent[member.rank, member.worker.pid] = _Absence(member, now, evicted, evicted)
+
+    def returned(self, rank: int, pid: int) -> None:
+        self._absent.pop((rank, pid), None)
+
+    def exited(self, rank: int, pid: int) -> None:
+        if absence := self._absent.pop((rank, pid), None):
+            self._roster.failures += not absence.counted
+
+    def tick(self, now: float) -> None:
+        patience_s = max(REDIAL_S, self._settings.heartbeat_timeout)
+        for key, absence in list(self._absent.items()):
+            if not absence.counted and now >= absence.since + REDIAL_S:
+                absence.counted = True
+                self._roster.failures += 1
+            cut_off = absence.silent and absence.member.route.relay
+            if now >= absence.since + (self._settings.partition_s if cut_off else patience_s):
+                del self._absent[key]
+
+    def limit_crossed(self, still_to_come: int) -> str | None:
+        least, most = self._settings.min_workers, self._settings.max_failures
+        redialling = sum(not absence.counted for absence in self._absent.values())
+        if least > 1 and len(self._roster) + still_to_come + redialling < least:
+            return f"{self.latest}, which leaves fewer than min_workers ({least})"
+        allowed = most * self._launched if isinstance(most, float) else most
+        if allowed is not None and self._roster.failures > allowed:
+            return f"{self.latest}, which is more failures than max_failures ({most})"
+        return None

@@ -1,0 +1,1 @@
+"""How much work each worker gets, and how long a window lasts."""

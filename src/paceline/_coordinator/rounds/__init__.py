@@ -1,0 +1,1 @@
+"""Rounds of training: lease, train, reduce, commit."""

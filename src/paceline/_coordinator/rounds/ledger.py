@@ -1,0 +1,131 @@
+"""Which positions of a lap are free, leased or committed."""
+
+from collections import Counter, deque
+from collections.abc import Mapping
+
+from paceline._protocol import spans
+from paceline._protocol.spans import STRIDE, Span, Spans
+
+
+class Ledger:
+    """Only `trained` must survive: whatever is neither trained nor leased is free."""
+
+    def __init__(self, size: int, trained: Spans = ()) -> None:
+        self._size = size
+        self._leases: dict[int, Spans] = {}
+        self.trained = trained
+
+    @property
+    def left(self) -> int:
+        return self._size - spans.size(self.trained)
+
+    def lease(
+        self,
+        steps: Mapping[int, int],
+        effective_batches: Mapping[int, int],
+        *,
+        in_turns: bool = False,
+    ) -> dict[int, Spans]:
+        """Give each rank a lease of so many steps while positions last, and free all others.
+        `effective_batches` are the positions in each rank's step.
+
+        A worker keeps the front of its old lease, which its loader has prefetched. It keeps whole
+        steps only: positions added behind a lap's short last step would fill that up, and shift
+        every batch after it. `in_turns`, each takes one step at a time, so that lockstep workers
+        move through the order together.
+        """
+        held = {
+            r: min(n, spans.size(self.held(r)) // effective_batches[r]) for r, n in steps.items()
+        }
+        leases = {r: spans.cut(self.held(r), n * effective_batches[r])[0] for r, n in held.items()}
+        taken = spans.union([*self.trained, *(span for own in leases.values() for span in own)])
+        free = deque(spans.gaps(taken, self._size))
+        deepest = max(steps.values())
+        for depth in range(1, deepest + 1) if in_turns else [deepest]:
+            for rank, wanted in steps.items():
+                if (more := min(wanted, depth) - held[rank]) > 0:
+                    leases[rank] += self._take(free, more * effective_batches[rank], rank)
+                    held[rank] += more
+        self._leases = {rank: spans.join(own) for rank, own in leases.items()}
+        return self._leases
+
+    def offer_starters(self, lookaheads: Mapping[int, int]) -> None:
+        """At a lap's beginning: lease each rank the positions that it may have prefetched."""
+        reached = 0
+        for rank, count in sorted(lookaheads.items()):
+            for start, end in spans.starter(rank, count, self._size):
+                if start >= reached:
+                    self._leases[rank], reached = ((start, end),), end
+
+    def held(self, rank: int) -> Spans:
+        return self._leases.get(rank, ())
+
+    def commit(self, windows: Mapping[int, Spans]) -> None:
+        """Mark each rank's window as trained. Raises `ValueError` if a position already is."""
+        self.trained = spans.union([*self.trained, *(s for own in windows.values() for s in own)])
+        leases = {}
+        for rank, window in windows.items():
+            used, unused = spans.cut(self.held(rank), spans.size(window))
+            if used == window:
+                leases[rank] = unused
+        self._leases = leases
+
+    def strike(self, void: Span) -> int:
+        """Settle positions that hold nothing. Returns how many of them were still open."""
+        new = spans.without([void], self.trained)
+        if new:
+            self.trained = spans.union([*self.trained, *new])
+            self._leases = {rank: spans.without(own, new) for rank, own in self._leases.items()}
+        return spans.size(new)
+
+    def _take(self, free: deque[Span], count: int, rank: int) -> Spans:
+        taken = []
+        while count and free:
+            start, end = free.popleft()
+            middle = min(end, start + count)
+            if middle < end:
+                free.appendleft((middle, end))
+            taken.append((start, middle))
+            count -= middle - start
+        return tuple(taken)
+
+
+class ShardLedger(Ledger):
+    """Getting to a position means reading all of its shard before it. So a worker stays with one
+    shard to its end, and shares it only when no other is free."""
+
+    def __init__(self, size: int, trained: Spans = ()) -> None:
+        super().__init__(size, trained)
+        self._homes: dict[int, int] = {}  # Each rank's shard.
+
+    def lease(
+        self,
+        steps: Mapping[int, int],
+        effective_batches: Mapping[int, int],
+        *,
+        in_turns: bool = False,
+    ) -> dict[int, Spans]:
+        self._homes = {rank: shard for rank, shard in self._homes.items() if rank in steps}
+        return super().lease(steps, effective_batches, in_turns=in_turns)
+
+    def _take(self, free: deque[Span], count: int, rank: int) -> Spans:
+        taken: Spans = ()
+        while count and free:
+            shard = self._homes[rank] = self._shard_for(rank, free)
+            elsewhere = (0, shard * STRIDE), ((shard + 1) * STRIDE, self._size)
+            part = spans.cut(spans.without(free, elsewhere), count)[0]
+            rest = spans.without(free, part)
+            free.clear()
+            free.extend(rest)
+            taken, count = taken + part, count - spans.size(part)
+        return taken
+
+    def _shard_for(self, rank: int, free: deque[Span]) -> int:
+        stretches = [range(start // STRIDE, (end - 1) // STRIDE + 1) for start, end in free]
+        home = self._homes.get(rank)
+        if home is not None and any(home in stretch for stretch in stretches):
+            return home
+        readers = Counter(self._homes.values())
+        # Among one more shard than there are workers, some shard has no reader.
+        shards = (shard for stretch in stretches for shard in stretch[: len(readers) + 1])
+        return min(shards, key=readers.__getitem__)

@@ -1,0 +1,1 @@
+"""Turns the script's loader and a lease of positions into batches."""

@@ -1,0 +1,96 @@
+"""The order of the data, and the global random streams of torch, numpy and Python."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, get_args
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+Purpose = Literal["script", "loading", "validating", "sampler", "shard"]
+
+_HOST = torch.device("cpu")
+_SEEDED: dict[type, Callable[[Any, int], object]] = {
+    torch.Generator: lambda old, seed: torch.Generator(old.device).manual_seed(seed),
+    random.Random: lambda _, seed: random.Random(seed),
+    np.random.RandomState: lambda _, seed: np.random.RandomState(seed % 2**32),
+    np.random.Generator: lambda _, seed: np.random.default_rng(seed),
+}
+
+
+def permutation(samples: int, seed: int, data_pass: int) -> npt.NDArray[np.int64]:
+    """Workers and checkpoints name samples by their position in this order, so it can never
+    change. numpy promises that for `RandomState` alone."""
+    state = np.random.RandomState([seed % 2**32, seed // 2**32, data_pass])
+    return state.permutation(samples)
+
+
+def seed_for(purpose: Purpose, seed: int, first: int, second: int = 0) -> int:
+    """Resumes depend on the seeds for samplers and shards, so new purposes go last."""
+    parts = seed, first, second, get_args(Purpose).index(purpose)
+    return int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0]) // 2
+
+
+def reseed(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def export(device: torch.device) -> dict[str, Any]:
+    return {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        "numpy": np.random.get_state(),
+        "python": random.getstate(),
+    }
+
+
+def load(exported: dict[str, Any], device: torch.device) -> None:
+    torch.set_rng_state(exported["torch"])
+    if device.type == "cuda" and exported["cuda"] is not None:
+        torch.cuda.set_rng_state(exported["cuda"], device)
+    np.random.set_state(exported["numpy"])
+    random.setstate(exported["python"])
+
+
+class Apart:
+    """Inside it, the host's global streams follow `seed`, and go on from where they last were
+    inside it. The script's own are left as they were."""
+
+    def __init__(self, seed: int) -> None:
+        self._other: dict[str, Any] = {
+            "torch": torch.Generator().manual_seed(seed).get_state(),
+            "numpy": np.random.RandomState(seed % 2**32).get_state(),
+            "python": random.Random(seed).getstate(),
+        }
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        other, self._other = self._other, export(_HOST)
+        load(other, _HOST)
+
+
+@contextlib.contextmanager
+def lent_generators(holder: object, seed: int) -> Iterator[None]:
+    """Meanwhile, each generator among the holder's attributes is a new one that follows `seed`.
+
+    Where the holder's own would be depends on all that has drawn from it, which differs between
+    workers and after a resume.
+    """
+    fields = getattr(holder, "__dict__", {})
+    own = {name: value for name, value in fields.items() if type(value) in _SEEDED}
+    for number, (name, value) in enumerate(sorted(own.items())):
+        fields[name] = _SEEDED[type(value)](value, seed + number + 1)
+    try:
+        yield
+    finally:
+        if own:
+            fields.update(own)

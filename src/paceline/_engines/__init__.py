@@ -1,1 +1,0 @@
-"""Runs under torchrun and Slurm, which start the workers themselves, and on Ray."""

@@ -1,0 +1,264 @@
+"""The cluster as frozen objects, whose fields are the keys of the cluster file.
+
+The constructors hold all checks, so a file and Python code obey the same rules. They are written
+out because they accept more types than the fields hold.
+"""
+
+import difflib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from paceline._launch.cluster import rules
+from paceline._launch.cluster.document import parse
+from paceline._launch.cluster.fields import FieldError, Origin, clipped, inside, quoted, wrong
+from paceline._launch.cluster.source import read_text
+from paceline._protocol.errors import UsageError
+
+FORMAT_VERSION = 1
+MAX_HOSTS = 1024
+
+_Path = str | os.PathLike[str]
+_Env = Mapping[str, str | int | float | os.PathLike[str]]
+_Part = TypeVar("_Part", "Cluster", "Coordinator", "Host", "Ssh")
+
+
+def _store(part: object, name: str, rule: Callable[[object], object], given: object) -> None:
+    with inside(name, type(part).__name__):
+        object.__setattr__(part, name, rule(given))
+
+
+@dataclass(frozen=True, init=False)
+class Ssh:
+    """How ssh reaches one host. What is left out comes from your ssh config."""
+
+    __module__ = "paceline"
+
+    target: str | None
+    port: int | None
+    user: str | None
+    identity_file: str | None
+    options: tuple[str, ...]  # Each is Name=value, for `ssh -o`.
+
+    def __init__(
+        self,
+        target: str | None = None,
+        *,
+        port: int | None = None,
+        user: str | None = None,
+        identity_file: _Path | None = None,
+        options: Iterable[str] = (),
+    ) -> None:
+        _store(self, "target", rules.target, target)
+        _store(self, "port", rules.port, port)
+        _store(self, "user", rules.user, user)
+        _store(self, "identity_file", rules.local_path, identity_file)
+        _store(self, "options", rules.options, options)
+
+
+@dataclass(frozen=True, init=False)
+class Coordinator:
+    """The name or address, and the port, by which hosts reach the machine that starts the run."""
+
+    __module__ = "paceline"
+
+    host: str | None
+    port: int | None
+
+    def __init__(self, host: str | None = None, *, port: int | None = None) -> None:
+        _store(self, "host", rules.address, host)
+        _store(self, "port", rules.port, port)
+
+
+_DEFAULT_SSH = Ssh()
+_DEFAULT_COORDINATOR = Coordinator()
+
+
+@dataclass(frozen=True, init=False)
+class Host:
+    """One machine that runs workers. `path` and `python` are paths on that machine."""
+
+    __module__ = "paceline"
+
+    host: str
+    devices: Literal["all"] | tuple[str, ...]  # Each is cpu or cuda:N. Only cpu repeats.
+    path: str | None
+    python: str | None
+    interface: str | None
+    tunnel: bool
+    ssh: Ssh
+    env: dict[str, str] = field(hash=False)
+
+    def __init__(
+        self,
+        host: str,
+        *,
+        devices: str | int | Iterable[str | int] = "all",
+        path: _Path | None = None,
+        python: _Path | None = None,
+        interface: str | None = None,
+        tunnel: bool = False,
+        ssh: Ssh = _DEFAULT_SSH,
+        env: _Env | None = None,
+    ) -> None:
+        _store(self, "host", rules.destination, host)
+        _store(self, "devices", rules.devices, devices)
+        _store(self, "path", rules.folder, path)
+        _store(self, "python", rules.path, python)
+        _store(self, "interface", rules.interface, interface)
+        _store(self, "tunnel", rules.switch, tunnel)
+        _store(self, "ssh", lambda given: _build(Ssh, given), ssh)
+        _store(self, "env", rules.env, env)
+        with inside("ssh", "Host"):
+            _refuse_two_users(self)
+
+
+@dataclass(frozen=True, init=False)
+class Cluster:
+    """The hosts of a run. `env` is for the workers on all of them."""
+
+    __module__ = "paceline"
+
+    hosts: tuple[Host, ...]
+    coordinator: Coordinator
+    env: dict[str, str] = field(hash=False)
+
+    def __init__(
+        self,
+        hosts: Iterable[Host | str],
+        *,
+        coordinator: Coordinator = _DEFAULT_COORDINATOR,
+        env: _Env | None = None,
+    ) -> None:
+        _store(self, "hosts", _hosts, hosts)
+        _store(self, "coordinator", lambda given: _build(Coordinator, given), coordinator)
+        _store(self, "env", rules.env, env)
+
+    @classmethod
+    def load(cls, path: _Path) -> Self:
+        """Read a cluster file, in YAML or JSON. Raises `UsageError` with the line and field."""
+        path = os.fspath(path)
+        name = clipped(path, 200) or "''"
+        text = read_text(path, name)
+        document, origin = parse(text, name, must_be_json=path.lower().endswith(".json"))
+        try:
+            keys = _top_level(document)
+            folder = Path(path).absolute().parent
+            with inside("hosts"):
+                keys["hosts"] = [_rooted(host, folder) for host in _hosts(keys["hosts"])]
+            cluster = cls(**keys)
+        except FieldError as error:
+            raise UsageError(f"{origin.locate(error.field)} {error.problem}") from None
+        # Not a field, so it is no part of equality, repr or an encoded cluster.
+        object.__setattr__(cluster, "_origin", origin)
+        return cluster
+
+
+def where(cluster: Cluster, field: str) -> str:
+    """`cluster.yml:7: hosts[1].devices`, or only the field if the cluster has no file."""
+    origin: Origin | None = getattr(cluster, "_origin", None)
+    return field if origin is None else origin.locate(field)
+
+
+def _top_level(document: object) -> dict[str, Any]:
+    if not isinstance(document, dict):
+        raise wrong(document, "a mapping that lists the hosts, as in hosts: [box1, box2]")
+    # The version goes first: a newer format is the better explanation of an unknown key.
+    with inside("version"):
+        _check_version(document.get("version"))
+    _check_keys(document, [*_keys(Cluster), "version"], required="hosts")
+    return {key: value for key, value in document.items() if key != "version"}
+
+
+def _check_version(given: object) -> None:
+    version = FORMAT_VERSION if rules.absent(given) else rules.whole_number(given)
+    if not version:
+        raise wrong(given, f"{FORMAT_VERSION}, the version of this file's format")
+    if version > FORMAT_VERSION:
+        raise FieldError(
+            f"is {version}, but this Paceline reads cluster files up to version {FORMAT_VERSION}; "
+            "upgrade Paceline"
+        )
+
+
+def _build(kind: type[_Part], given: object) -> _Part:
+    if isinstance(given, kind):
+        return given
+    keys: Any = {} if rules.absent(given) else given
+    if not isinstance(keys, Mapping):
+        raise wrong(given, f"a mapping with keys from {', '.join(_keys(kind))}")
+    _check_keys(keys, _keys(kind), required="host" if kind is Host else None)
+    return kind(**keys)
+
+
+def _keys(kind: type[_Part]) -> list[str]:
+    return [each.name for each in fields(kind)]
+
+
+def _check_keys(given: Mapping[Any, object], known: list[str], required: str | None) -> None:
+    for key in given:
+        if key not in known:
+            name = clipped(str(key))
+            raise FieldError(f"is not a known key; {_hint(name.lower(), known)}", name or "''")
+    if required is not None and required not in given:
+        raise FieldError(f"has no {required} key; add one")
+
+
+def _hint(key: str, known: list[str]) -> str:
+    if "ssh" in known and key in _keys(Ssh):
+        return f"it belongs under ssh, as in ssh: {{{key}: ...}}"
+    if key not in known and key != "host" and key in _keys(Host):
+        return "it belongs to an entry of hosts, in line with its host key"
+    if near := difflib.get_close_matches(key, known, n=1):
+        return f"did you mean {near[0]}?"
+    return f"the keys here are {', '.join(known)}"
+
+
+def _hosts(given: object) -> tuple[Host, ...]:
+    hosts = []
+    names: dict[str, int] = {}
+    logins: dict[object, int] = {}
+    for index, entry in enumerate(rules.listed(given, "hosts", MAX_HOSTS)):
+        with inside(f"[{index}]"):
+            host = _host(entry)
+            if (first := names.setdefault(host.host.casefold(), index)) != index:
+                problem = f"names {quoted(host.host)}, as hosts[{first}] does"
+            elif (first := logins.setdefault(_login(host), index)) != index:
+                problem = f"has the same ssh target, port and user as hosts[{first}]"
+            else:
+                hosts.append(host)
+                continue
+            raise FieldError(f"{problem}; keep one entry, and list all of its devices there")
+    if not hosts:
+        raise FieldError("is empty; list at least one host, as in hosts: [box1, box2]")
+    return tuple(hosts)
+
+
+def _host(entry: object) -> Host:
+    if isinstance(entry, Host | Mapping):
+        return _build(Host, entry)
+    return Host(rules.destination(entry))
+
+
+def _login(host: Host) -> tuple[str, int | None, str | None]:
+    user, _, machine = (host.ssh.target or host.host).rpartition("@")
+    return machine.casefold(), host.ssh.port, host.ssh.user or user or None
+
+
+def _refuse_two_users(host: Host) -> None:
+    """ssh would take one of them, and ignore the other without a word."""
+    user = _login(host)[2]
+    for key, name in (("host", host.host), ("ssh.target", host.ssh.target or "")):
+        if name.rpartition("@")[0] not in ("", user):
+            login = "ssh's default user" if user is None else quoted(user)
+            raise FieldError(
+                f"logs in as {login}, but {key} is {quoted(name)}; give the user once, as ssh.user"
+            )
+
+
+def _rooted(host: Host, folder: Path) -> Host:
+    if host.ssh.identity_file is None:
+        return host
+    return replace(host, ssh=replace(host.ssh, identity_file=str(folder / host.ssh.identity_file)))

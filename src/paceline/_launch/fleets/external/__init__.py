@@ -1,0 +1,1 @@
+"""Workers that torchrun or Slurm's srun has started."""

@@ -1,0 +1,143 @@
+"""The worker processes on this host."""
+
+import functools
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from paceline._launch import output
+from paceline._launch.admission import TOKEN_VARIABLE
+from paceline._launch.children import Children, Process, describe_exit
+from paceline._launch.devices import Device
+from paceline._launch.echoes import Channel
+from paceline._launch.fleets.interface import WorkerExit
+from paceline._launch.request import Launch
+from paceline._launch.script.bootstrap import Failure
+from paceline._protocol.configs import CONFIG_VARIABLE, Endpoint, RemoteHost, WorkerConfig
+from paceline._protocol.errors import FAILED_STATUS
+
+_OUTPUT_GRACE_S = 2.0
+_KILL_GRACE_S = 10.0
+
+
+class Workers:
+    """A `Fleet` of one host. Its ranks are those of `launch.devices`, counted from `first_rank`."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        endpoint: Endpoint,
+        children: Children,
+        post: Callable[[WorkerExit], None],
+        *,
+        first_rank: int = 0,
+        outpost: RemoteHost | None = None,
+        write: Callable[[Channel, bytes], None] = output.write,
+    ) -> None:
+        self._launch = launch
+        self._endpoint = endpoint
+        self._children = children
+        self._post = post
+        self._devices: dict[int, Device] = dict(enumerate(launch.devices, start=first_rank))
+        self._outpost = outpost
+        self._write = write
+        self._processes: dict[int, Process] = {}
+        self._killed_at: dict[int, float] = {}
+
+    @property
+    def running(self) -> Mapping[int, int]:
+        return {rank: process.pid for rank, process in self._processes.items()}
+
+    def size(self) -> int:
+        return len(self._devices)
+
+    def start(self, rank: int, *, joiner: bool) -> None:
+        launch, device = self._launch, self._devices[rank]
+        ticket = WorkerConfig(
+            endpoint=self._endpoint,
+            rank=rank,
+            device=device.in_worker,
+            label=device.label,
+            home=str(Path.cwd()),
+            dir=launch.dir,
+            resume=launch.resume,
+            joiner=joiner,
+            remote_host=self._outpost,
+        )
+        environment = device.environment(os.environ, len(launch.devices))
+        environment.pop(TOKEN_VARIABLE, None)
+        environment[CONFIG_VARIABLE] = msgspec.json.encode(ticket).decode()
+        environment.setdefault("PYTHONUNBUFFERED", "1")
+        report = tempfile.TemporaryFile()  # noqa: SIM115 (the watching thread closes it)
+        process = self._processes[rank] = self._children.start(
+            "paceline._launch.script.bootstrap",
+            [str(report.fileno()), launch.script, *launch.arguments],
+            env=environment,
+            pass_fds=[report.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+        threading.Thread(target=self._watch, args=(rank, process, report), daemon=True).start()
+
+    def forget(self, ended: WorkerExit) -> None:
+        if self.running.get(ended.rank) == ended.pid:
+            del self._processes[ended.rank]
+            self._killed_at.pop(ended.rank, None)
+
+    def signal(self, signum: int) -> None:
+        """Signal each worker, but not the loader processes that it still needs."""
+        for process in self._processes.values():
+            process.send_signal(signum)
+
+    def kill(self, rank: int) -> None:
+        if process := self._processes.get(rank):
+            self._children.signal(process, signal.SIGKILL)
+            self._killed_at.setdefault(rank, time.monotonic())
+
+    def tend(self, members: Collection[int] = (), partition_s: float = 0.0) -> None:
+        """A process that is stuck in a driver or on a dead mount outlasts even SIGKILL."""
+        for rank, killed_at in list(self._killed_at.items()):
+            process = self._processes[rank]
+            if time.monotonic() > killed_at + _KILL_GRACE_S and process.returncode is None:
+                del self._killed_at[rank]
+                how = f"(process {process.pid}) cannot be killed"
+                self._post(WorkerExit(rank, process.pid, FAILED_STATUS, how, undead=True))
+
+    def close(self) -> None:
+        """`Children` ends whatever is left."""
+
+    def _watch(self, rank: int, process: Process, report: IO[bytes]) -> None:
+        prefix = output.prefix_for(rank, self._outpost.host if self._outpost else None)
+        sources: dict[Channel, IO[bytes] | None] = {
+            "stdout": process.stdout,
+            "stderr": process.stderr,
+        }
+        copiers = [
+            threading.Thread(
+                target=output.copy_lines,
+                args=(source, functools.partial(self._write, channel), prefix),
+                daemon=True,
+            )
+            for channel, source in sources.items()
+        ]
+        for copier in copiers:
+            copier.start()
+        code = self._children.wait(process)
+        for copier in copiers:
+            copier.join(_OUTPUT_GRACE_S)
+        with report:
+            report.seek(0)
+            try:
+                failure = msgspec.json.decode(report.read(), type=Failure)
+            except msgspec.DecodeError:
+                failure = None
+        self._post(WorkerExit(rank, process.pid, code, describe_exit(code), failure))

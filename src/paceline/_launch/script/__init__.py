@@ -1,0 +1,1 @@
+"""Finds the user's script, and runs it in a worker process."""

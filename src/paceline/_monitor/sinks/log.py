@@ -1,0 +1,205 @@
+"""The record stream on disk, as JSON Lines."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from paceline._monitor.summary.summary import Summary
+from paceline._protocol.errors import UsageError
+from paceline._protocol.jsonable import jsonable
+from paceline._protocol.records import Record
+
+FORMAT = 1
+MAX_BYTES = 32 * 2**20
+
+NEWER, OLDER = "records.jsonl", "records.1.jsonl"
+
+_MAX_LINE_BYTES = 256 * 2**20
+_LAST_TIME = 1e11  # In the year 5138.
+_ANY_NUMBER = frozenset({"metrics", "sums", "drift", "status", "settings", "view", "story"})
+_FORMAT_LINE = json.dumps({"type": "format", "version": FORMAT}).encode() + b"\n"
+
+
+class Recap(msgspec.Struct, tag="recap"):
+    """Stands for all records before it, so that dropping their file loses only detail."""
+
+    story: Summary
+
+
+class _Head(msgspec.Struct):
+    type: str
+    time: float = 0.0
+    version: int = 0
+
+
+class RecordLog:
+    """Appends to `records.jsonl`. A full file becomes `records.1.jsonl`, replacing the last.
+
+    Both ways to write raise `OSError` if they did not. A later try may work.
+    """
+
+    def __init__(self, folder: Path, max_bytes: int = MAX_BYTES) -> None:
+        self.path = folder / NEWER
+        self._max_bytes = max_bytes
+        self._fd: int | None = None
+        self._size_bytes = self._recap_bytes = 0
+
+    @property
+    def full(self) -> bool:
+        return self._size_bytes - self._recap_bytes > self._max_bytes
+
+    def write(self, record: Record | Recap, time: float) -> None:
+        try:
+            if self._fd is None:
+                self._open()
+            self._append(_line(record, time))
+        except OSError:
+            self.close()
+            raise
+
+    def start_afresh(self, story: Summary, time: float) -> None:
+        """`story` has every record written so far."""
+        self.close()
+        # Should this fail, the next try comes after a few more records, and not after each.
+        self._recap_bytes = self._size_bytes - self._max_bytes * 15 // 16
+        draft = self.path.with_suffix(".tmp")
+        try:
+            recap_bytes = draft.write_bytes(_FORMAT_LINE + _line(Recap(story), time))
+            self.path.replace(self.path.with_name(OLDER))
+            draft.replace(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._size_bytes = self._recap_bytes = recap_bytes
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def _open(self) -> None:
+        self._fd = os.open(self.path, os.O_CREAT | os.O_APPEND | os.O_RDWR, 0o644)
+        self._size_bytes = os.fstat(self._fd).st_size
+        if self._size_bytes == 0:
+            self._append(_FORMAT_LINE)
+        elif os.pread(self._fd, 1, self._size_bytes - 1) != b"\n":
+            self._append(b"\n")  # A torn last line must not take the next one with it.
+
+    def _append(self, data: bytes) -> None:
+        assert self._fd is not None
+        while data:
+            written = os.write(self._fd, data)
+            self._size_bytes += written
+            data = data[written:]
+
+
+def _line(record: Record | Recap, time: float) -> bytes:
+    try:
+        body = msgspec.json.encode(record)
+    except UnicodeEncodeError:
+        body = b"null"
+    if b"null" in body:  # That may be a NaN, which has to be spelled out.
+        body = json.dumps(jsonable(record), separators=(",", ":")).encode()
+    return b'{"time":%.3f,%b\n' % (time, body[1:])
+
+
+class LogReader:
+    """Reads what the log held when this was made, and passes over lines that it cannot read."""
+
+    def __init__(self, folder: Path) -> None:
+        self._sizes = {}
+        for path in (folder / OLDER, folder / NEWER):
+            if path.is_file():
+                self._sizes[path] = path.stat().st_size
+        self._unread: dict[Path, list[int]] = {}  # Line numbers.
+        self._torn: Path | None = None
+
+    def __bool__(self) -> bool:
+        return any(self._sizes.values())
+
+    @property
+    def complaints(self) -> list[str]:
+        said = [
+            f"{path}:{lines[0]}: this line{f' and {len(lines) - 1:,} more' * (len(lines) > 1)} "
+            "could not be read; all others were"
+            for path, lines in self._unread.items()
+        ]
+        if self._torn:
+            said.append(f"{self._torn} ends in a torn line, as after a crash; all others were read")
+        return said
+
+    def story(self) -> Summary:
+        """Raises `OSError`, or `UsageError` for a later format."""
+        paths = list(self._sizes)
+        if len(paths) == 2 and isinstance(next(self._entries(paths[1]), [None])[0], Recap):
+            del paths[0]
+        story = Summary()
+        for path in paths:
+            for entry, time in self._entries(path):
+                if isinstance(entry, Recap):
+                    story = entry.story
+                else:
+                    story.add(entry, time)
+        return story
+
+    def records(self) -> Iterator[tuple[Record, float]]:
+        """Those that are still there one by one, each with its Unix time."""
+        for path in self._sizes:
+            for entry, time in self._entries(path):
+                if not isinstance(entry, Recap):
+                    yield entry, time
+
+    def _entries(self, path: Path) -> Iterator[tuple[Record | Recap, float]]:
+        left, number = self._sizes[path], 0
+        self._unread.pop(path, None)
+        with path.open("rb") as file:
+            while left > 0 and (line := file.readline(min(left, _MAX_LINE_BYTES))):
+                left, number = left - len(line), number + 1
+                if not line.strip():
+                    continue
+                try:
+                    head = _decode(line, _Head)
+                    if head.type != "format":
+                        entry = _decode(line, Record | Recap)
+                        if not (0 <= head.time < _LAST_TIME and _is_plausible(entry)):
+                            raise ValueError
+                        yield entry, head.time
+                    elif head.version > FORMAT:
+                        raise UsageError(
+                            f"{path} has format {head.version}, and this Paceline reads up to "
+                            f"{FORMAT}; upgrade Paceline"
+                        )
+                except (ValueError, RecursionError):
+                    if left == 0 and not line.endswith(b"\n"):
+                        self._torn = path
+                    else:
+                        self._unread.setdefault(path, []).append(number)
+
+
+def _is_plausible(value: object) -> bool:
+    """Whether its counts, times and sizes could be real. Arithmetic on others would overflow."""
+    if isinstance(value, float):
+        return -1 < value < 1e15  # Rounding can take a difference of times just below zero.
+    if isinstance(value, int):
+        return 0 <= value < 2**64
+    if isinstance(value, msgspec.Struct):
+        names = value.__struct_fields__
+        value = tuple(getattr(value, name) for name in names if name not in _ANY_NUMBER)
+    elif isinstance(value, dict):
+        value = tuple(value.values())
+    return not isinstance(value, tuple) or all(map(_is_plausible, value))
+
+
+_decoders: dict[object, msgspec.json.Decoder[Any]] = {}
+
+
+def _decode(line: bytes, kind: Any) -> Any:
+    if kind not in _decoders:
+        _decoders[kind] = msgspec.json.Decoder(kind, strict=False)
+    try:
+        return _decoders[kind].decode(line)
+    except ValueError:  # Python's reader also takes a BOM, and the escapes in odd file names.
+        return msgspec.convert(json.loads(line), kind, strict=False, str_keys=True)

@@ -1,0 +1,67 @@
+"""The metrics as TensorBoard events."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+from paceline._monitor.summary.charts import RUN
+from paceline._monitor.summary.summary import Summary
+from paceline._protocol import records as r
+from paceline._protocol.errors import UsageError
+from paceline._protocol.sums import Metrics
+
+_SUFFIX = ".paceline"
+
+_Point = tuple[int, float, Metrics]  # The step, the Unix time, and the values by tag.
+
+
+def write_events(folder: Path, records: Iterable[tuple[r.Record, float]], story: Summary) -> None:
+    """Replaces an earlier export in that folder, which would otherwise be drawn as well."""
+    try:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+    except ImportError:
+        raise UsageError(
+            "TensorBoard events need the tensorboard package; install it, or Paceline's extra "
+            "of that name"
+        ) from None
+    points = _points(records, story)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for earlier in folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
+            earlier.unlink()
+        writer = EventFileWriter(str(folder), filename_suffix=_SUFFIX)
+        for step, time, metrics in points:
+            values = [Summary.Value(tag=k, simple_value=_single(v)) for k, v in metrics.items()]
+            writer.add_event(Event(step=step, wall_time=time, summary=Summary(value=values)))
+        writer.close()
+    except OSError as error:
+        raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
+
+
+def _points(records: Iterable[tuple[r.Record, float]], story: Summary) -> list[_Point]:
+    rounds: list[_Point] = []
+    for record, time in records:
+        if isinstance(record, r.Round) and record.metrics:
+            while rounds and rounds[-1][0] > min(record.step - record.steps, record.step - 1):
+                rounds.pop()
+            rounds.append((record.step, time, record.metrics))
+    # For rounds that the log has dropped, the story still has the means.
+    began, first = story.unix_time(0.0), rounds[0][0] if rounds else math.inf
+    earlier = [
+        (int(bucket.x), began, {name: bucket.mean})
+        for name, series in story.charts.curves.get(RUN, {}).get("metric", {}).items()
+        for bucket in series.buckets
+        if bucket.x < first and bucket.mean is not None
+    ]
+    epochs, time = [], began
+    for epoch in story.epochs:
+        time += epoch.duration_s
+        epochs.append((epoch.epoch + 1, time, {f"epoch/{k}": v for k, v in epoch.metrics.items()}))
+    return [*earlier, *(point for point in rounds if point[0] <= story.step), *epochs]
+
+
+def _single(value: float) -> float:
+    """Events hold 32-bit floats."""
+    return math.copysign(math.inf, value) if abs(value) > 3.4e38 else value

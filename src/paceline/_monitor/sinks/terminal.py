@@ -1,0 +1,148 @@
+"""The record stream as a person reads it."""
+
+import sys
+import time
+from typing import Literal
+
+from paceline._monitor import words
+from paceline._monitor.sinks.screen import screen
+from paceline._monitor.summary.pace import Pace
+from paceline._monitor.summary.workers import WorkerTotals
+from paceline._protocol import records as r
+
+Verbosity = Literal["quiet", "normal", "verbose"]
+
+_BAR_CELLS = 20
+_REDRAW_S = 0.1
+
+
+class Terminal:
+    """Progress goes to standard output. Warnings and errors go to standard error."""
+
+    def __init__(self, verbosity: Verbosity = "normal", *, summary: bool = True) -> None:
+        self._verbosity = verbosity
+        self._summary = summary
+        self._folder = ""
+        self._unit: r.Unit = "sample"
+        self._pace = Pace()
+        self._crew = WorkerTotals()
+        self._epochs = 0
+        self._open_s = 0.0  # In the rounds of an epoch that has not ended.
+        self._elapsed_s = 0.0
+        self._round: r.Round | None = None  # The latest, until it is drawn or its epoch ends.
+        self._drawn_at = 0.0
+
+    def show(self, record: r.Record) -> None:
+        self._pace.add(record)
+        self._crew.add(record)
+        match record:
+            case r.Opened(folder, settings):
+                self._folder = folder
+                self._summary = settings.summary if settings else self._summary
+            case r.Serving(url):
+                screen.write(sys.stdout, f"paceline: dashboard at {url}")
+            case r.Started():
+                self._started(record)
+            case r.Round():
+                self._round = record
+                self._open_s += record.duration_s
+                self._detail(_round_line(record, self._unit))
+                self._draw_bar()
+            case r.Telemetry():
+                self._draw_bar()
+            case r.Epoch():
+                self._round, self._epochs = None, self._epochs + 1
+                self._elapsed_s, self._open_s = self._elapsed_s + record.duration_s, 0.0
+                pace = self._pace
+                self.say(words.epoch_line(record, pace.epochs, pace.eta_s, self._unit))
+            case r.Checkpoint():
+                self._detail(f"rank {record.rank} saved {record.path}")
+            case r.Note(text, detail=True):
+                self._detail(text)
+            case r.Note(text):
+                self.say(f"paceline: {text}")
+            case r.Alert(kind="joined", count=1):
+                self.say(f"paceline: {record.text}")
+            case r.Alert():
+                again = f" ({words.count(record.count, 'more time')})" if record.count > 1 else ""
+                self.warn(f"warning: {record.text}{again}")
+            case r.Ended(status):
+                self.close()
+                if status == 0 and self._summary:
+                    self._sum_up()
+
+    def say(self, text: str) -> None:
+        if self._verbosity != "quiet":
+            screen.write(sys.stdout, text)
+
+    def warn(self, text: str) -> None:
+        screen.write(sys.stderr, f"paceline: {text}")
+
+    def close(self) -> None:
+        self._round = None
+        screen.drop_bar()
+
+    def _detail(self, text: str) -> None:
+        if self._verbosity == "verbose":
+            self.say(f"  {text}")
+
+    def _started(self, record: r.Started) -> None:
+        self._unit = record.unit
+        if self._verbosity != "quiet":
+            screen.watch()
+        if record.unit == "step":
+            return
+        parts = [words.count(len(record.workers), "worker")]
+        if record.epochs:
+            size = f" of {words.count(record.samples, record.unit)}" if record.samples else ""
+            parts.append(words.count(record.epochs, "epoch") + size)
+        if record.last_step:
+            parts.append(f"up to {words.count(record.last_step, 'step')}")
+        self.say(f"paceline: {', '.join(parts)}, in {self._folder}")
+
+    def _draw_bar(self) -> None:
+        round_, pace, now = self._round, self._pace, time.monotonic()
+        if round_ is None or self._verbosity == "quiet" or now < self._drawn_at + _REDRAW_S:
+            return
+        # Drawn only once, it leaves alone a prompt at which the script then waits.
+        self._round, self._drawn_at = None, now
+        if (width := screen.width()) is None:
+            return
+        parts = [words.epoch_name(round_.epoch, pace.epochs)]
+        if (done := pace.within_epoch) is None:
+            parts.append(words.count(round_.trained, self._unit))
+        else:
+            parts.append(f"[{'#' * int(done * _BAR_CELLS):-<{_BAR_CELLS}}] {done:4.0%}")
+        if (eta_s := pace.eta_s) is not None:
+            parts.append(f"ETA {words.duration(eta_s)}")
+        text = "  ".join([*parts, *words.metrics(round_.metrics)])
+        # A bar that wraps cannot be erased, and a character outside ASCII may fill two columns.
+        screen.show_bar(text[: max(0, width - 1 - sum(not c.isascii() for c in text[:width]))])
+
+    def _sum_up(self) -> None:
+        total, took = self._crew.samples, words.duration(self._elapsed_s + self._open_s)
+        if self._unit == "step":
+            report = f"; the report is {self._folder}/report.html" if self._folder else ""
+            done = (self._epochs, "epoch") if self._epochs else (total, "step")
+            self.say(f"trained for {words.count(*done)} in {took}{report}")
+            return
+        self.say(f"trained on {words.count(total, self._unit)} in {took}")
+        if not total:
+            return
+        self.say(f"  rank  {'device':<8}{words.plural(self._unit):>14}{'share':>8}{'idle':>16}")
+        for rank, tally in sorted(self._crew.tallies.items()):
+            idle = f"{words.duration(tally.idle_s)} ({tally.idle_s / (tally.present_s or 1):.0%})"
+            self.say(
+                f"  {rank:>4}  {tally.worker.device:<8}{tally.samples:>14,}"
+                f"{tally.samples / total:>8.1%}{idle:>16}{'  gone' if tally.gone else ''}"
+            )
+
+
+def _round_line(record: r.Round, unit: r.Unit) -> str:
+    split = " + ".join(str(share.samples) for share in record.shares)
+    line = (
+        f"round {record.round}: {split} {words.plural(unit)} in {words.duration(record.duration_s)}"
+    )
+    if record.window_s is not None and record.reason:
+        line += f"; window of {words.duration(record.window_s)} {record.reason}"
+    return line

@@ -1,0 +1,110 @@
+"""The story as the page gets it: all of it first, and then what has changed.
+
+An update is a JSON object:
+
+    reset    true in the first one. The page forgets what it had.
+    parts    values that replace those of the same name: status, about, model, marks, notices and
+             window_changes
+    tracks   [{scope, group, name, from, items}]: keep the first `from` items, and add these
+
+A scope is "run", "host:NAME" or "rank:N". An item of the group "lane" is a start, an end, and the
+seconds for each of `ACTIVITIES`. An item of any other group is [x, y] for one point, or
+[x, mean, low, high, non_finite] for several, with null where none of them was finite.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from paceline._monitor.summary.charts import worker_scope
+from paceline._monitor.summary.series import Bucket
+from paceline._monitor.summary.status import status_of
+from paceline._monitor.summary.summary import Summary
+from paceline._monitor.summary.timeline import Block
+from paceline._protocol.jsonable import jsonable
+from paceline._protocol.telemetry import ACTIVITIES
+
+_Key = tuple[str, str, str]
+_Track = tuple[_Key, int, Sequence[Any], Callable[[Any], list[Any]]]
+
+
+class Viewer:
+    """What one browser has been sent. It holds no backlog, however far the browser lags."""
+
+    def __init__(self) -> None:
+        self._story: Summary | None = None
+        self._parts: dict[str, object] = {}
+        self._tracks: dict[_Key, tuple[int, int, list[Any]]] = {}  # Rewrites, length, last item.
+
+    def update(self, story: Summary, *, live: bool) -> dict[str, Any]:
+        reset = story is not self._story
+        if reset:
+            self._story, self._parts, self._tracks = story, {}, {}
+        parts = _parts(story, live)
+        changed = {k: v for k, v in parts.items() if k not in self._parts or self._parts[k] != v}
+        self._parts = parts
+        return {"reset": reset, "parts": jsonable(changed), "tracks": self._news(story)}
+
+    def _news(self, story: Summary) -> list[dict[str, Any]]:
+        news, before, self._tracks = [], self._tracks, {}
+        for key, rewrites, items, show in _tracks(story):
+            now = self._tracks[key] = (rewrites, len(items), show(items[-1]) if items else [])
+            sent = before.pop(key, None)
+            if now != sent:
+                start = max(0, sent[1] - 1) if sent and sent[0] == rewrites else 0
+                news.append(_track(key, start, [show(item) for item in items[start:]]))
+        return news + [_track(key, 0, []) for key in before]
+
+
+def _track(key: _Key, start: int, items: list[list[Any]]) -> dict[str, Any]:
+    scope, group, name = key
+    return {"scope": scope, "group": group, "name": name, "from": start, "items": items}
+
+
+def _parts(story: Summary, live: bool) -> dict[str, object]:
+    settings = structs.asdict(story.settings) if story.settings else {}
+    about = {
+        "launches": list(story.launches),
+        # As lists, because JavaScript reorders the keys that look like numbers.
+        "metadata": list(story.metadata.items()),
+        "settings": [(name, value) for name, value in settings.items() if value not in (None, ())],
+        "hardware": {str(rank): tally.hardware for rank, tally in story.crew.tallies.items()},
+        "metrics_left_out": story.charts.left_out,
+        "notices_dropped": story.notices_dropped,
+    }
+    return {
+        "status": status_of(story, live=live),
+        "about": about,
+        "model": story.model,
+        "marks": list(story.marks),
+        "notices": list(story.notices),
+        "window_changes": list(story.window_changes),
+    }
+
+
+def _tracks(story: Summary) -> Iterator[_Track]:
+    for scope, groups in story.charts.curves.items():
+        for group, curves in groups.items():
+            for name, series in curves.items():
+                yield (scope, group, name), series.rewrites, series.buckets, _bucket
+    for rank, lane in story.charts.lanes.items():
+        yield (worker_scope(rank), "lane", ""), lane.rewrites, lane.blocks, _block
+
+
+def _bucket(bucket: Bucket) -> list[Any]:
+    x = round(bucket.x, 2)
+    if bucket.low == bucket.high and not bucket.non_finite:
+        return [x, _short(bucket.mean)]
+    return [x, _short(bucket.mean), _short(bucket.low), _short(bucket.high), bucket.non_finite]
+
+
+def _block(block: Block) -> list[Any]:
+    seconds = (round(block.spent.get(activity, 0), 3) for activity in ACTIVITIES)
+    return [round(block.start, 3), round(block.end, 3), *seconds]
+
+
+def _short(value: float | None) -> float | None:
+    if value is None or abs(value) > 1e308:  # Rounding that up would make it infinite.
+        return value
+    return float(f"{value:.5g}")

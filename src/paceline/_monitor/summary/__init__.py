@@ -1,0 +1,1 @@
+"""One fold of a run's records, which every display reads."""

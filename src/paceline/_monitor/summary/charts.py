@@ -1,0 +1,129 @@
+"""A run's curves and timelines, each addressed by run, host or worker, within one budget."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from paceline._monitor.summary.series import Series
+from paceline._monitor.summary.timeline import Timeline
+from paceline._monitor.summary.workers import Tally, WorkerTotals
+from paceline._protocol import records as r
+from paceline._protocol.sums import Sums, add_sums, rolled_up
+from paceline._protocol.telemetry import RESOURCES, Resources, roll_up
+
+# The first two are drawn against steps, and the others against time.
+Group = Literal["metric", "epoch", "pace", "resource"]
+_BY_STEP: tuple[Group, ...] = ("metric", "epoch")
+
+RUN = "run"
+MAX_RUN_METRICS = 100
+
+_MAX_POINTS, _MIN_POINTS = 512, 16
+_POINTS_FOR_ALL_WORKERS = 6144  # For one kind of curve. They share them.
+_MAX_BLOCKS = 2048
+_BLOCKS_FOR_ALL_WORKERS = 16_384
+_ROLL_UP_S = 1.0
+_OF_THE_HOST = ("cpu_pct", "ram_used")
+
+
+def host_scope(host: str) -> str:
+    return f"host:{host}"
+
+
+def worker_scope(rank: int) -> str:
+    return f"rank:{rank}"
+
+
+class Charts(Struct):
+    curves: dict[str, dict[Group, dict[str, Series]]] = {}  # By scope, group and name.
+    lanes: dict[int, Timeline] = {}
+    left_out: bool = False  # There were more metrics than curves to be had.
+    rolled_up_at: float | None = None
+
+    def add_round(self, record: r.Round, crew: WorkerTotals, now: float) -> None:
+        self._plot(RUN, "metric", record.step, record.metrics, _MAX_POINTS)
+        pace = {"window_s": record.window_s, "drift": record.drift, "sync_s": record.sync_s}
+        self._plot(RUN, "pace", now, pace, _MAX_POINTS)
+        by_scope: dict[str, list[r.Share]] = defaultdict(list, {RUN: list(record.shares)})
+        for share in record.shares:
+            if tally := crew.tallies.get(share.rank):
+                by_scope[worker_scope(share.rank)].append(share)
+                by_scope[host_scope(tally.worker.host)].append(share)
+        for scope, shares in by_scope.items():
+            points = _points(scope, crew)
+            if record.duration_s:
+                rate = sum(share.samples for share in shares) / record.duration_s
+                self._plot(scope, "pace", now, {"throughput": rate}, points)
+            if scope != RUN:
+                sums: Sums = add_sums(*(share.sums for share in shares))
+                self._plot(scope, "metric", record.step, rolled_up(sums), points)
+
+    def add_epoch(self, record: r.Epoch, step: int) -> None:
+        # A resume from just before an epoch's end reports that epoch again.
+        for series in self.curves.get(RUN, {}).get("epoch", {}).values():
+            series.cut(step - 1)
+        self._plot(RUN, "epoch", step, record.metrics, _MAX_POINTS)
+
+    def add_vitals(self, record: r.Telemetry, crew: WorkerTotals, now: float) -> None:
+        blocks = min(_MAX_BLOCKS, _BLOCKS_FOR_ALL_WORKERS // len(crew.tallies))
+        lane = self.lanes.setdefault(record.rank, Timeline())
+        lane.add(record.slices, now, max(_MIN_POINTS, blocks))
+        own = {k: v for k, v in _readings(record.resources).items() if k not in _OF_THE_HOST}
+        scope = worker_scope(record.rank)
+        self._plot(scope, "resource", now, own, _points(scope, crew))
+        # Early on it is worth doing more often, so that a short run has curves too.
+        if self.rolled_up_at is None or now >= self.rolled_up_at + min(_ROLL_UP_S, now / 4):
+            self.rolled_up_at = now
+            self._roll_up_resources(crew, now)
+
+    def cut(self, step: int) -> None:
+        """Forget the steps after this one. They are about to be done again."""
+        for groups in self.curves.values():
+            for group in _BY_STEP:
+                for series in groups.get(group, {}).values():
+                    series.cut(step)
+
+    def keep_only(self, crew: WorkerTotals) -> None:
+        scopes = {RUN, *map(worker_scope, crew.tallies)}
+        scopes |= {host_scope(tally.worker.host) for tally in crew.tallies.values()}
+        self.curves = {scope: groups for scope, groups in self.curves.items() if scope in scopes}
+        self.lanes = {rank: lane for rank, lane in self.lanes.items() if rank in crew.tallies}
+
+    def _roll_up_resources(self, crew: WorkerTotals, now: float) -> None:
+        by_scope: dict[str, list[Tally]] = defaultdict(list)
+        for tally in crew.present():
+            by_scope[RUN].append(tally)
+            by_scope[host_scope(tally.worker.host)].append(tally)
+        for scope, tallies in by_scope.items():
+            self._plot(scope, "resource", now, _readings(together(tallies)), _points(scope, crew))
+
+    def _plot(
+        self, scope: str, group: Group, x: float, values: Mapping[str, float | None], points: int
+    ) -> None:
+        curves = self.curves.setdefault(scope, {}).setdefault(group, {})
+        most = MAX_RUN_METRICS if scope == RUN else r.METRICS_IN_A_SHARE
+        for name, value in values.items():
+            if value is None:
+                continue
+            if name not in curves and len(curves) < most:
+                curves[name] = Series()
+            if name in curves:
+                curves[name].add(x, value, points)
+            elif scope == RUN:
+                self.left_out = True
+
+
+def together(tallies: Sequence[Tally]) -> Resources:
+    return roll_up((each.worker.host, each.worker.device, each.resources) for each in tallies)
+
+
+def _points(scope: str, crew: WorkerTotals) -> int:
+    if scope == RUN:
+        return _MAX_POINTS
+    return max(_MIN_POINTS, min(_MAX_POINTS, _POINTS_FOR_ALL_WORKERS // len(crew.tallies)))
+
+
+def _readings(resources: Resources) -> dict[str, float | None]:
+    return {name: getattr(resources, name) for name in RESOURCES if name != "vram_total"}

@@ -1,0 +1,158 @@
+"""All that the records of a run have said so far, in memory that grows only with its epochs.
+
+The page, the exports and `paceline status` read this. When the log starts a new file it stores
+the story at its head, so these structs and their parts are a stored format: give a new field a
+default, and never change what one means.
+"""
+
+from typing import Literal, TypeVar
+
+from msgspec import Struct, field
+
+from paceline._monitor.summary.charts import Charts
+from paceline._monitor.summary.pace import Pace
+from paceline._monitor.summary.workers import WorkerTotals
+from paceline._protocol import records as r
+from paceline._protocol.model import ModelView
+from paceline._protocol.settings import Settings
+from paceline._protocol.sums import Metrics
+
+_MAX_LISTED = 500
+_MAX_TEXT = 2000
+
+_T = TypeVar("_T")
+
+
+class Mark(Struct, frozen=True):
+    """A moment in a worker's lane."""
+
+    at: float
+    rank: int
+    kind: Literal["joined", "lost", "silent", "stuck", "left"]
+
+
+class Notice(Struct, frozen=True, omit_defaults=True):
+    at: float
+    kind: str  # An alert's, or "note".
+    text: str
+    rank: int | None = None
+    count: int = 1
+
+
+class WindowChange(Struct, frozen=True):
+    at: float
+    window_s: float
+    reason: str
+
+
+class Summary(Struct):
+    """Its times are the run's own: seconds from its start, without the gaps between launches."""
+
+    now: float = 0.0
+    launches: list[tuple[float, float]] = []  # When each began: run time and Unix time.
+    folder: str | None = None
+    settings: Settings | None = None
+    started: r.Started | None = None  # This launch's,
+    ended: r.Ended | None = None  # and so is this.
+    unit: r.Unit = "sample"
+    step: int = 0
+    closed_at: dict[int, int] = {}  # The step of the latest round of each epoch not yet listed.
+    epochs: list[r.Epoch] = []
+    latest: Metrics = {}
+    checkpoint: r.Checkpoint | None = None
+    metadata: dict[str, str] = {}
+    model: ModelView | None = None
+    marks: list[Mark] = []
+    notices: list[Notice] = []
+    notices_dropped: int = 0
+    window_changes: list[WindowChange] = []
+    pace: Pace = field(default_factory=Pace)
+    crew: WorkerTotals = field(default_factory=WorkerTotals)
+    charts: Charts = field(default_factory=Charts)
+
+    def add(self, record: r.Record, time: float) -> None:
+        """`time` is Unix time."""
+        if not self.launches or (isinstance(record, r.Opened) and record.term == 0):
+            self.launches.append((self.now, time))
+        began, began_unix = self.launches[-1]
+        now = self.now = max(self.now, began + time - began_unix)
+        before = (
+            self.crew.tallies.get(record.worker.rank) if isinstance(record, r.Entered) else None
+        )
+        was_present = before is not None and not before.gone
+        self.pace.add(record)
+        self.crew.add(record)
+        match record:
+            case r.Telemetry() if record.rank in self.crew.tallies:
+                self.charts.add_vitals(record, self.crew, now)
+            case r.Round():
+                self._round(record)
+            case r.Epoch():
+                self._drop_epochs_from(record.epoch)
+                self.epochs.append(record)
+                self.latest = self.latest | record.metrics
+                self.charts.add_epoch(record, self.closed_at.pop(record.epoch, self.step))
+            case r.Opened():
+                self.folder, self.settings = record.folder, record.settings
+                if record.term == 0:
+                    self.started = self.ended = None
+            case r.Started():
+                self._start(record)
+            case r.Entered(worker) if self.started and not was_present:
+                _list(self.marks, Mark(now, worker.rank, "joined"))
+            case r.Departed(worker, cause):
+                _list(self.marks, Mark(now, worker.rank, cause))
+                self.charts.keep_only(self.crew)
+            case r.Checkpoint():
+                self.checkpoint = record
+            case r.Metadata(values):
+                self.metadata = self.metadata | values
+            case r.Model(view):
+                self.model = view
+            case r.Note(text, detail=False):
+                self._notice(Notice(now, "note", text[:_MAX_TEXT]))
+            case r.Alert(kind, text, rank, count):
+                self._notice(Notice(now, kind, text[:_MAX_TEXT], rank, count))
+            case r.Ended():
+                self.ended = record
+
+    def unix_time(self, at: float) -> float:
+        began, began_unix = max(
+            (launch for launch in self.launches if launch[0] <= at), default=(0.0, 0.0)
+        )
+        return began_unix + at - began
+
+    def _start(self, record: r.Started) -> None:
+        self.started, self.unit = record, record.unit
+        if record.epoch is not None:
+            self._drop_epochs_from(record.epoch)
+        if record.step is not None:
+            self._go_back_to(record.step)
+
+    def _round(self, record: r.Round) -> None:
+        if (first := record.step - record.steps) < self.step:
+            self._go_back_to(first)
+        self._drop_epochs_from(record.epoch)
+        self.step = self.closed_at[record.epoch] = record.step
+        self.latest = self.latest | record.metrics
+        self.charts.add_round(record, self.crew, self.now)
+        if record.window_s and record.reason and not record.reason.startswith("kept"):
+            _list(self.window_changes, WindowChange(self.now, record.window_s, record.reason))
+
+    def _go_back_to(self, step: int) -> None:
+        """A resume or a rewind does some steps again, and their first try no longer counts."""
+        self.charts.cut(step)
+        self.step = step
+
+    def _drop_epochs_from(self, epoch: int) -> None:
+        while self.epochs and self.epochs[-1].epoch >= epoch:
+            self.epochs.pop()
+
+    def _notice(self, notice: Notice) -> None:
+        self.notices_dropped += len(self.notices) == _MAX_LISTED
+        _list(self.notices, notice)
+
+
+def _list(items: list[_T], item: _T) -> None:
+    items.append(item)
+    del items[:-_MAX_LISTED]

@@ -1,0 +1,110 @@
+"""A worker's account of its time, and the clock that sends it."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from paceline._monitor.sensors import Sensors
+from paceline._protocol.messages import Telemetry
+from paceline._protocol.telemetry import Activity, Slice
+
+_INTERVAL_S = 1.0
+_FIRST_INTERVAL_S = 0.125  # It doubles, so that a short run has readings too.
+_FINEST_S = 0.05  # Shorter stretches share a slice, which bounds the size of a pulse.
+
+
+class ActivityTimer:
+    """The training thread says what it turns to. Any thread may take what has been written."""
+
+    def __init__(self, activity: Activity) -> None:
+        # These two are set for each batch, without the lock.
+        self.fetching_since: float | None = None
+        self.fetched_s = 0.0
+        self._activity = activity
+        self._since = time.perf_counter()
+        self._counted_s = 0.0  # Of the time spent fetching.
+        self._slices: list[Slice] = []
+        self._lock = threading.RLock()
+
+    def turn_to(self, activity: Activity) -> Activity:
+        """Returns the one before."""
+        with self._lock:
+            before = self._activity
+            if activity != before:
+                self._close_stretch()
+                self._activity = activity
+        return before
+
+    @contextlib.contextmanager
+    def doing(self, activity: Activity) -> Iterator[None]:
+        before = self.turn_to(activity)
+        try:
+            yield
+        finally:
+            self.turn_to(before)
+
+    def take(self) -> tuple[Slice, ...]:
+        with self._lock:
+            self._close_stretch()
+            slices, self._slices = self._slices, []
+        return tuple({name: round(s, 5) for name, s in each.items()} for each in slices)
+
+    def _close_stretch(self) -> None:
+        # In this order, a fetch that ends meanwhile is counted late, and never twice.
+        fetched_s, since = self.fetched_s, self.fetching_since
+        now = time.perf_counter()
+        length_s, self._since = now - self._since, now
+        data_s = 0.0
+        if self._activity == "training":
+            fetched_s += now - since if since else 0.0
+            data_s = min(length_s, max(0.0, fetched_s - self._counted_s))
+            self._counted_s += data_s
+        last = self._slices[-1] if self._slices else None
+        if last is None or max(length_s, sum(last.values())) >= _FINEST_S:
+            self._slices.append(last := {})
+        parts: tuple[tuple[Activity, float], ...] = (
+            (self._activity, length_s - data_s),
+            ("data", data_s),
+        )
+        for activity, seconds in parts:
+            if seconds:
+                last[activity] = last.get(activity, 0.0) + seconds
+
+
+class TelemetrySender:
+    """On a thread of its own, so that a driver which is slow to answer delays no heartbeat."""
+
+    def __init__(
+        self, diary: ActivityTimer, sensors: Sensors, send: Callable[[Telemetry], None]
+    ) -> None:
+        self._diary = diary
+        self._sensors = sensors
+        self._send = send
+        self._stopped = threading.Event()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="paceline-pulse", daemon=True)
+
+    def start(self) -> None:
+        self._diary.take()
+        self._thread.start()
+
+    def beat(self) -> None:
+        """Send one now, unless one is on its way."""
+        if self._lock.acquire(blocking=False):
+            try:
+                resources = self._sensors.read()
+                self._send(Telemetry(self._diary.take(), resources))
+            finally:
+                self._lock.release()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join(_INTERVAL_S)
+
+    def _run(self) -> None:
+        interval_s = _FIRST_INTERVAL_S
+        while not self._stopped.wait(interval_s):
+            self.beat()
+            interval_s = min(_INTERVAL_S, 2 * interval_s)

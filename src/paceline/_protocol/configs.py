@@ -1,0 +1,71 @@
+"""What a launcher tells the processes that it starts."""
+
+from msgspec import Struct
+
+from paceline._protocol.messages import Route, Worker
+from paceline._protocol.records import Ended
+
+# The ticket holds the secret, so it travels in the environment and never on a command line.
+CONFIG_VARIABLE = "PACELINE_WORKER_CONFIG"
+
+
+class Address(Struct, frozen=True):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Endpoint(Struct, frozen=True):
+    """How to reach a live run, and the flags that it was launched with."""
+
+    host: str
+    port: int
+    secret: bytes
+    flags: dict[str, str]
+    request_port: int = 0
+    beyond: str | None = None  # If these ports are a relay's, where the coordinator is.
+
+
+class RemoteHost(Struct, frozen=True, kw_only=True):
+    """What a worker behind a relay needs to know of its host."""
+
+    host: str  # As the user named it.
+    route: Route
+    spool: str | None = None  # A folder for checkpoints on their way.
+
+
+class WorkerConfig(Struct, frozen=True, kw_only=True):
+    endpoint: Endpoint
+    rank: int
+    device: str  # As the worker sees it: its GPU is the only one visible, and so is cuda:0.
+    label: str  # As the user named it.
+    home: str  # The launcher's working directory, which holds `runs/`.
+    dir: str | None = None
+    resume: bool = False
+    joiner: bool = False  # It gets its model from the cohort, and brings none of its own.
+    remote_host: RemoteHost | None = None
+
+
+class ExpectedWorkers(Struct, frozen=True, kw_only=True):
+    """Whom a coordinator should expect."""
+
+    launched: int  # Workers that began the run.
+    starting: tuple[int, ...] = ()  # Ranks that no coordinator has met yet.
+    former: tuple[Worker, ...] = ()  # The members that the last coordinator had.
+    term: int = 0  # Coordinators that this launch has had before.
+    ended: Ended | None = None  # If one of them reached a verdict, it is only to be repeated.
+
+
+class CoordinatorConfig(Struct, frozen=True, kw_only=True):
+    """For a coordinator process."""
+
+    endpoint: Endpoint
+    control_fd: int  # Sockets that already listen: two on loopback,
+    request_fd: int
+    public_fd: int | None = None  # and one for other hosts.
+    script: str
+    muster: ExpectedWorkers
+    folder: str | None = None  # Known once an earlier coordinator has claimed it.
+    dashboard: str | None = None  # Where an earlier one served it.

@@ -1,0 +1,74 @@
+"""Why a connection other than a control link was made. It says so once, and bytes follow."""
+
+import struct
+from enum import IntEnum
+
+from msgspec import Struct
+
+from paceline._protocol.messages import SaveReason
+
+
+class _Request(Struct, frozen=True, tag=True):
+    pass
+
+
+class RelayedControl(_Request, frozen=True):
+    """From a relay: a worker's control link follows, unopened."""
+
+
+class JoinHub(_Request, frozen=True, kw_only=True):
+    """Workers take their places in a group of the hub. Then come steps, each with its bytes."""
+
+    group: int
+    size: int
+    index: int  # The lowest among them. It fixes the order of the sum.
+    members: int  # One from a worker, and all of its host's from a relay.
+    neighbours: int  # Members that share their relay, with themselves.
+
+
+class UploadCheckpoint(_Request, frozen=True):
+    """A checkpoint for the run folder. Its files follow, and an `TransferResult` comes back."""
+
+    round: int
+    reason: SaveReason
+    keep: int
+    sizes: dict[str, int]
+
+
+class ListCheckpoints(_Request, frozen=True):
+    """Asks for a `CheckpointList`: of this folder, or else of the script's newest run."""
+
+    dir: str | None
+
+
+class DownloadCheckpoint(_Request, frozen=True):
+    """Asks for a checkpoint. An `TransferResult` comes back, and then the files that it lists."""
+
+    path: str
+
+
+Request = RelayedControl | JoinHub | UploadCheckpoint | ListCheckpoints | DownloadCheckpoint
+
+
+class TransferResult(Struct, frozen=True):
+    error: str | None = None
+    sizes: dict[str, int] = {}
+
+
+class CheckpointList(Struct, frozen=True):
+    folder: str | None
+    checkpoints: tuple[str, ...] = ()  # Newest first.
+
+
+class HubOp(IntEnum):
+    """What a link does in the hub's next collective. All links then get the result."""
+
+    SUM_FLOAT32 = 1
+    SUM_FLOAT64 = 2
+    SUM_BF16 = 3  # These two are packed, and are summed in fp32.
+    SUM_INT8 = 4
+    GIVE = 5
+    TAKE = 6  # The only one that sends no bytes.
+
+
+HUB_HEADER = struct.Struct("!BQ")  # With the tensor's size in bytes.

@@ -1,0 +1,206 @@
+"""The run folder: its name, its lock, and the files that are not checkpoints or records."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from paceline._protocol.configs import Endpoint
+from paceline._protocol.errors import UsageError
+from paceline._protocol.script import from_module, module_in
+
+FORMAT = 1
+
+_RUNS = "runs"
+_MARKER = "run.json"
+_LOCK = ".lock"
+_ENDPOINT = ".door.json"
+TOKEN = "join-token"
+_CHECKPOINT_NAME = re.compile(r"(\d{9,})-[a-z]+")
+
+# The system's lock belongs to the process, and so cannot keep out a second Run in the same one.
+_held_here: set[Path] = set()
+
+
+class Unwritable(UsageError):
+    """The file system will not have the folder."""
+
+
+class RunFolder:
+    """A folder that this process holds for a live run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        if self.path in _held_here:
+            raise _in_use(path)
+        # Unlike flock, lockf is not inherited by forked loader processes, which may outlive us.
+        self._lock = os.open(path / _LOCK, os.O_CREAT | os.O_RDWR, 0o644)
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            os.close(self._lock)
+            raise _in_use(path) from None
+        except OSError:
+            pass  # Some network file systems have no locks. That is no reason not to train.
+        _held_here.add(self.path)
+
+    @classmethod
+    def claim(cls, asked: str | None, script: str, *, resume: bool) -> "RunFolder":
+        """Take the folder that was asked for, or a new one under `runs/`."""
+        path = Path(asked or _RUNS).absolute()
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            folder = cls(path if asked else _make_new(path, script))
+        except OSError as error:
+            why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise Unwritable(f"cannot use {path} for the run's files: {why}") from None
+        try:
+            folder._check_contents(resume=resume)
+        except UsageError:
+            folder.release()
+            raise
+        return folder
+
+    def mark(self, script: str) -> None:
+        """Note that a run has begun here."""
+        if not (self.path / _MARKER).exists():
+            _write_whole(self.path / _MARKER, json.dumps({"format": FORMAT, "script": script}))
+
+    def publish_endpoint(self, endpoint: Endpoint, *, public: bool) -> None:
+        """Let this user's `paceline join` find the run, and take the token to other hosts."""
+        if public:
+            _write_whole(self.path / TOKEN, endpoint.secret.decode(), mode=0o600)
+        _write_whole(self.path / _ENDPOINT, msgspec.json.encode(endpoint).decode(), mode=0o600)
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError, UsageError):
+            secret = find_endpoint(self.path).secret
+            (self.path / _ENDPOINT).unlink()
+            if (self.path / TOKEN).read_bytes().strip() == secret:
+                (self.path / TOKEN).unlink()
+        _held_here.discard(self.path)
+        os.close(self._lock)
+
+    def _check_contents(self, *, resume: bool) -> None:
+        marker = self.path / _MARKER
+        if not resume and (marker.exists() or checkpoints_in(self.path)):
+            raise UsageError(
+                f"{self.path} already holds a run; continue it with --resume (or resume=True), "
+                "or choose another folder"
+            )
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if (found := json.loads(marker.read_bytes())["format"]) > FORMAT:
+                raise UsageError(
+                    f"{self.path} has format {found}, and this Paceline reads up to {FORMAT}; "
+                    "upgrade Paceline"
+                )
+
+
+def is_live(folder: Path) -> bool:
+    """Whether a run holds the folder."""
+    if folder.resolve() in _held_here:
+        return True  # Closing the lock's file would let go of it.
+    try:
+        with (folder / _LOCK).open("rb") as lock:
+            try:
+                os.lockf(lock.fileno(), os.F_TEST, 0)
+            except (BlockingIOError, PermissionError):
+                return True
+    except OSError:
+        pass
+    return False
+
+
+def script_name() -> str:
+    """What this process's default folder is named after."""
+    main, first = sys.modules.get("__main__"), sys.argv[0] if sys.argv else ""
+    if (shell := notebook_shell()) and not hasattr(main, "__file__"):  # `%run` gives it one.
+        # VS Code sets the first, and Jupyter's server the second.
+        path = shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
+        return Path(str(path)).name if str(path).endswith(".ipynb") else "notebook"
+    # Under `python -m cProfile train.py`, the module is not the script.
+    if (spec := getattr(main, "__spec__", None)) and spec.origin == first:
+        return from_module(spec.name)
+    name = Path(first).name.lstrip("-")
+    return "python" if name in ("", "c") else name
+
+
+def notebook_shell() -> Any:
+    """IPython's shell, if this process is a notebook's kernel. It never imports IPython."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    shell = get_shell() if get_shell else None
+    return shell if hasattr(shell, "kernel") else None
+
+
+def find_endpoint(folder: Path) -> Endpoint:
+    try:
+        return msgspec.json.decode((folder / _ENDPOINT).read_bytes(), type=Endpoint)
+    except (FileNotFoundError, NotADirectoryError):
+        raise UsageError(
+            f"no run that `paceline run` started is live in {folder}; give the folder that it "
+            "printed at the start"
+        ) from None
+    except (OSError, msgspec.DecodeError) as error:
+        raise UsageError(f"cannot read {folder / _ENDPOINT}: {error}") from None
+
+
+def newest_run(home: Path, script: str) -> Path | None:
+    """The latest default folder in which this script began to train."""
+    name = re.compile(re.escape(_stem(script)) + r"-(\d{8}-\d{6})(?:-(\d+))?")
+    found = []
+    for path in (home / _RUNS).glob("*"):
+        if (match := name.fullmatch(path.name)) and (path / _MARKER).exists():
+            found.append((match[1], int(match[2] or 1), path))
+    return max(found)[2] if found else None
+
+
+def checkpoint_path(folder: Path, round_: int, reason: str) -> Path:
+    return folder / "checkpoints" / f"{round_:09d}-{reason}"
+
+
+def checkpoints_in(folder: Path) -> list[tuple[int, Path]]:
+    """Each checkpoint with its round, newest first."""
+    found = []
+    for path in (folder / "checkpoints").glob("*"):
+        if match := _CHECKPOINT_NAME.fullmatch(path.name):
+            with contextlib.suppress(FileNotFoundError):
+                found.append((int(match[1]), path.stat().st_mtime_ns, path))
+    return [(round_, path) for round_, _, path in sorted(found, reverse=True)]
+
+
+def _stem(script: str) -> str:
+    module = module_in(script)
+    return module.removesuffix(".__main__") if module else Path(script).stem
+
+
+def _make_new(runs: Path, script: str) -> Path:
+    stem = f"{_stem(script)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for count in itertools.count(1):
+        path = runs / (stem if count == 1 else f"{stem}-{count}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+def _write_whole(path: Path, text: str, mode: int = 0o644) -> None:
+    draft = path.with_name(f"{path.name}.tmp")
+    draft.unlink(missing_ok=True)
+    with os.fdopen(os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode), "w") as file:
+        file.write(text + "\n")
+    draft.replace(path)
+
+
+def _in_use(path: Path) -> UsageError:
+    return UsageError(
+        f"a live run is using {path}; add workers to it with `paceline join`, or choose another "
+        "folder"
+    )

@@ -1,0 +1,1 @@
+"""The model's tensors, their committed copies, the optimizers and the schedulers."""

@@ -1,0 +1,134 @@
+"""The script's own optimizers: copying their state, and mending it."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline._protocol.errors import UsageError
+from paceline._state.slots import bare_name, is_finite
+
+Options = list[list[dict[str, Any]]]  # For each optimizer and group, all but its parameters.
+
+
+class Optimizers:
+    def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module) -> None:
+        self.all = optimizers
+        self._model = model
+        self.check_ownership()
+
+    def check_ownership(self) -> None:
+        for optimizer in self.all:
+            self._names(optimizer)
+
+    def parameter_ids(self) -> set[int]:
+        return {id(p) for each in self.all for group in each.param_groups for p in group["params"]}
+
+    def follow_parameters(self) -> None:
+        """Move state to where its parameters now are, as loading it does."""
+        for optimizer in self.all:
+            if optimizer.state:
+                _load_in_place(optimizer, optimizer.state_dict())
+
+    def largest_lr(self) -> float | None:
+        """None for a rate that is a tensor, which may be on a GPU."""
+        rates = (group.get("lr") for optimizer in self.all for group in optimizer.param_groups)
+        return max((float(lr) for lr in rates if isinstance(lr, int | float)), default=None)
+
+    def options(self) -> Options:
+        return [
+            [
+                {
+                    key: value.clone() if isinstance(value, Tensor) else copy.copy(value)
+                    for key, value in group.items()
+                    if key not in ("params", "param_names")
+                }
+                for group in optimizer.param_groups
+            ]
+            for optimizer in self.all
+        ]
+
+    def set_options(self, options: Options) -> None:
+        for optimizer, groups in zip(self.all, options, strict=True):
+            for group, values in zip(optimizer.param_groups, groups, strict=False):
+                _update(group, values)
+
+    def forget_bad_numbers(self) -> None:
+        """Start afresh for each parameter whose state is not finite."""
+        for optimizer in self.all:
+            for parameter, state in optimizer.state.items():
+                tensors = [value for value in state.values() if isinstance(value, Tensor)]
+                if all(is_finite(t) for t in tensors if not t.is_sparse):
+                    continue
+                # Zeroed and not deleted: some optimizers make their state only when built.
+                for tensor in tensors:
+                    tensor.zero_()
+                parameter.grad = None
+
+    def export(self) -> list[dict[str, Any]]:
+        return [{"names": self._names(each), "state": each.state_dict()} for each in self.all]
+
+    def load(self, exported: Sequence[dict[str, Any]]) -> None:
+        parameters = {bare_name(name): each for name, each in self._model.named_parameters()}
+        for optimizer, saved in zip(self.all, exported, strict=True):
+            for names in saved["names"][len(optimizer.param_groups) :]:
+                _restore_group(optimizer, [parameters[name] for name in names])
+            if (ours := self._names(optimizer)) != saved["names"]:
+                raise UsageError(
+                    f"{type(optimizer).__name__} has other parameter groups than the run's: "
+                    f"of {[len(names) for names in ours]} tensors, where the run has "
+                    f"{[len(names) for names in saved['names']]}, or in another order"
+                )
+            _load_in_place(optimizer, saved["state"])
+
+    def _names(self, optimizer: Optimizer) -> list[list[str]]:
+        names = {id(each): bare_name(name) for name, each in self._model.named_parameters()}
+        try:
+            return [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+        except KeyError:
+            raise UsageError(
+                f"{type(optimizer).__name__} trains a tensor that is not a parameter of the "
+                "model, so it would never be merged; put all modules in one nn.ModuleDict"
+            ) from None
+
+
+def _restore_group(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
+    """A script that resumes or joins may run again the code that added this group. Torch would
+    refuse the second one, so the optimizer lets that one call pass."""
+    add = optimizer.add_param_group
+    add({"params": parameters})
+    restored = [{id(each) for each in parameters}]
+
+    @functools.wraps(add)
+    def add_unless_restored(param_group: dict[str, Any]) -> None:
+        given = param_group["params"]
+        if not isinstance(given, Tensor | set):
+            given = param_group["params"] = list(given)
+        listed = [given] if isinstance(given, Tensor) else given
+        if restored == [{id(p[1] if isinstance(p, tuple) else p) for p in listed}]:
+            restored.clear()
+        else:
+            add(param_group)
+
+    optimizer.add_param_group = add_unless_restored  # type: ignore[method-assign]
+
+
+def _load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """`load_state_dict` makes new groups, which would cut off a script that holds the old ones."""
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(state)
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        _update(group, loaded)
+    optimizer.param_groups = groups
+
+
+def _update(group: dict[str, Any], values: dict[str, Any]) -> None:
+    for key, value in values.items():
+        if isinstance(group.get(key), Tensor):
+            group[key].copy_(torch.as_tensor(value))  # A captured graph may hold this very tensor.
+        else:
+            group[key] = value

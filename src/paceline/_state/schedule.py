@@ -1,0 +1,212 @@
+"""Steps the script's schedulers by the cohort's progress, forwards and back."""
+
+import copy
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from paceline import _trees
+from paceline._protocol.errors import UsageError
+from paceline._protocol.progress import Progress
+from paceline._protocol.sums import Metrics
+from paceline._state.curves import shape_of
+from paceline._state.optimizers import Optimizers, Options
+
+_STEPS_BETWEEN_MARKS = 32
+
+
+@dataclass(frozen=True)
+class _Mark:
+    step: int
+    epoch: int
+    states: list[dict[str, Any]]
+    options: Options
+
+
+class Schedule:
+    """Within a window the cohort's step is an estimate, which may overshoot. Many schedulers
+    compute each rate from the last, so going back means loading a mark and stepping on from it.
+
+    Where batch sizes differ, each script has sized its schedulers in its own steps. They are then
+    stepped through the same part of their length, unless they are the very same as the run's.
+    """
+
+    def __init__(
+        self,
+        schedulers: Sequence[LRScheduler],
+        optimizers: Optimizers,
+        *,
+        by_epoch: bool,
+        metric: str | None,
+        effective_batch: int = 1,
+        pass_size: int | None = None,
+    ) -> None:
+        """`effective_batch` is this script's own. `pass_size` is given if it is certain."""
+        self._own_grain = self._effective_batch = self._run_grain = effective_batch
+        self._pass_size = pass_size
+        self._all = schedulers
+        self._optimizers = optimizers
+        self._metric = metric
+        self._by_epoch = [s for s in schedulers if by_epoch or isinstance(s, ReduceLROnPlateau)]
+        self._by_step = [s for s in schedulers if s not in self._by_epoch]
+        self._counted = [leaf for each in schedulers for leaf in _with_a_count(each)]
+        self._step = self._epoch = 0
+        self._counts = self._read_counts()
+        self._marks = [self._mark()]  # The first is the committed one.
+        self._origin = self._marks[0]
+        self._shape = shape_of(schedulers)
+
+    def estimate(self, step: int, *, exact: bool = False) -> None:
+        """Go forward to where the cohort probably is. An `exact` step needs no way back."""
+        if not self._all:
+            return
+        self.check_untouched()
+        if self._by_step:
+            step = self._in_own_steps(step)
+            self._step_to(step)
+            if not exact and step >= self._marks[-1].step + _STEPS_BETWEEN_MARKS:
+                # An estimate is seldom far out, so only the latest few marks are of use.
+                self._marks[1:] = [*self._marks[1:][-15:], self._mark()]
+
+    def commit(self, progress: Progress, history: Sequence[Metrics]) -> None:
+        self._run_grain = progress.effective_batch
+        step = self._in_own_steps(progress.step)
+        if step < self._step:
+            self._go_back([m for m in (self._origin, *self._marks) if m.step <= step][-1])
+        self._step_to(step)
+        while self._epoch < progress.epochs_behind:
+            for scheduler in self._by_epoch:
+                self._advance_epoch(scheduler, history[: self._epoch + 1])
+            self._epoch += 1
+        self._counts = self._read_counts()
+        self._marks = [self._mark()]
+
+    def edited(self) -> bool:
+        """Whether the script has changed a learning rate or the like since the last commit."""
+        return _trees.digest(self._optimizers.options()) != _trees.digest(self._marks[0].options)
+
+    def restore(self) -> None:
+        self._go_back(self._marks[0])
+        del self._marks[1:]
+
+    def check_untouched(self) -> None:
+        if self._read_counts() != self._counts:
+            raise UsageError(
+                "the script stepped the scheduler, but Run steps it by the progress of all "
+                "workers; remove scheduler.step()"
+            )
+
+    def export(self) -> dict[str, Any]:
+        mark = self._marks[0]
+        return {
+            "step": mark.step,
+            "epoch": mark.epoch,
+            "states": _without_code(mark.states),
+            "options": mark.options,
+            "origin": self._origin_digest,
+            "shape": self._shape,
+            "grain": self._effective_batch,
+            "own_grain": self._own_grain,
+        }
+
+    def load(self, exported: dict[str, Any]) -> None:
+        if self._is_sized_otherwise(exported):
+            # It stays on its own curve, and the commit that follows steps it on from there.
+            mark = self._marks[0]
+            usable = self._effective_batch == self._own_grain and mark.epoch <= exported["epoch"]
+            self._marks, self._effective_batch = [mark if usable else self._origin], self._own_grain
+        else:
+            fields = (exported[key] for key in ("step", "epoch", "states", "options"))
+            self._marks, self._effective_batch = [_Mark(*fields)], exported["grain"]
+        self._go_back(self._marks[0])
+
+    def prefer_the_scripts(self, exported: dict[str, Any]) -> bool:
+        """If the script now begins with other rates or schedulers than `exported` did, go back
+        to that beginning. The next commit steps on from there. True if it does."""
+        if exported["origin"] == self._origin_digest or self._is_sized_otherwise(exported):
+            return False
+        self._go_back(self._origin)
+        self._marks = [self._mark()]
+        return True
+
+    def _is_sized_otherwise(self, exported: dict[str, Any]) -> bool:
+        if not self._by_step or exported["own_grain"] == self._own_grain:
+            return False
+        if exported["shape"] is None:  # From a checkpoint of format 1.
+            return bool(exported["origin"] != self._origin_digest)
+        return bool(exported["shape"] != self._shape)
+
+    def _in_own_steps(self, step: int) -> int:
+        ours, runs, size = self._effective_batch, self._run_grain, self._pass_size
+        if ours == runs or size is None:
+            return step * runs // ours
+        return step * -(-size // ours) // -(-size // runs)
+
+    @functools.cached_property
+    def _origin_digest(self) -> int:
+        return _trees.digest([_without_code(self._origin.states), self._origin.options])
+
+    def _mark(self) -> _Mark:
+        states = [copy.deepcopy(scheduler.state_dict()) for scheduler in self._all]
+        return _Mark(self._step, self._epoch, states, self._optimizers.options())
+
+    def _go_back(self, mark: _Mark) -> None:
+        for scheduler, state in zip(self._all, mark.states, strict=True):
+            scheduler.load_state_dict(copy.deepcopy(state))
+        self._optimizers.set_options(mark.options)
+        self._step, self._epoch = mark.step, mark.epoch
+        self._counts = self._read_counts()
+
+    def _step_to(self, step: int) -> None:
+        if self._by_step:
+            for at in range(self._step, step):
+                for scheduler in self._by_step:
+                    _advance(scheduler, first=at == 0)
+            self._counts = self._read_counts()
+            self._step = max(self._step, step)
+
+    def _advance_epoch(self, scheduler: LRScheduler, history: Sequence[Metrics]) -> None:
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            _advance(scheduler, first=self._epoch == 0)
+        elif self._metric in history[-1]:
+            scheduler.step(history[-1][self._metric])
+        elif not any(self._metric in metrics for metrics in history):
+            raise UsageError(
+                f"scheduler_metric is {self._metric!r}, but the epoch's metrics are "
+                f"{sorted(history[-1])}; log it, or return it from run.evaluate"
+            )
+
+    def _read_counts(self) -> list[int]:
+        return [scheduler.last_epoch for scheduler in self._counted]
+
+
+def _advance(scheduler: LRScheduler, *, first: bool) -> None:
+    end = getattr(scheduler, "total_steps", None)
+    if isinstance(end, int) and scheduler.last_epoch >= end:
+        return
+    if not first:
+        scheduler.step()
+        return
+    # Other workers may have made the cohort's first step, which torch would take for a mistake.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=r".*`lr_scheduler\.step\(\)`|Seems like `opt")
+        scheduler.step()
+
+
+def _with_a_count(scheduler: LRScheduler) -> Iterator[LRScheduler]:
+    if hasattr(scheduler, "last_epoch"):
+        yield scheduler
+    else:
+        for part in getattr(scheduler, "_schedulers", ()):
+            yield from _with_a_count(part)
+
+
+def _without_code(value: Any) -> Any:
+    """Functions stay behind. Whoever loads the state has made the same ones."""
+    if type(value) is dict:
+        return {key: _without_code(item) for key, item in value.items() if not callable(item)}
+    return [_without_code(item) for item in value] if type(value) is list else value

@@ -1,1 +1,0 @@
-"""Everything that runs in a worker and needs torch."""

@@ -1,0 +1,85 @@
+"""The run folder, for workers that do not share a file system with the coordinator."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from paceline._protocol.requests import (
+    CheckpointList,
+    DownloadCheckpoint,
+    ListCheckpoints,
+    TransferResult,
+    UploadCheckpoint,
+)
+from paceline._run_folder import checkpoints
+from paceline._run_folder.folder import checkpoints_in, newest_run
+from paceline._transport.streams import CHUNK_BYTES, Stream
+
+_IDLE_S = 600.0  # After which an upload that has stopped is thrown away.
+
+
+class CheckpointServer:
+    """The disk is used from other threads, so that a slow one does not hold up the hub."""
+
+    def __init__(self, script: str, folder: Callable[[], Path | None]) -> None:
+        self._script = script
+        self._folder = folder
+
+    async def serve(
+        self, link: Stream, errand: UploadCheckpoint | ListCheckpoints | DownloadCheckpoint
+    ) -> None:
+        match errand:
+            case UploadCheckpoint():
+                await link.say(TransferResult(await self._take(link, errand)))
+                # Closing on bytes that are still unread could take the answer with it.
+                while await link.reader.read(CHUNK_BYTES):
+                    pass
+            case ListCheckpoints(asked):
+                await link.say(await asyncio.to_thread(self._shelf, asked))
+            case DownloadCheckpoint(path):
+                await self._give(link, Path(path))
+
+    def _shelf(self, asked: str | None) -> CheckpointList:
+        folder = Path(asked).expanduser() if asked else newest_run(Path.cwd(), self._script)
+        if folder is None:
+            return CheckpointList(None)
+        folder = folder.resolve()
+        return CheckpointList(str(folder), tuple(str(path) for _, path in checkpoints_in(folder)))
+
+    async def _take(self, link: Stream, deposit: UploadCheckpoint) -> str | None:
+        if (folder := self._folder()) is None:
+            return "the run has ended"
+        try:
+            with checkpoints.drafting(folder, deposit.round, deposit.reason) as draft:
+                for name in checkpoints.FILES:
+                    await _receive(link, draft / name, deposit.sizes.get(name, 0))
+                await asyncio.to_thread(checkpoints.verify, draft)
+                await asyncio.to_thread(
+                    checkpoints.publish, draft, deposit.round, deposit.reason, deposit.keep
+                )
+        except (OSError, checkpoints.Damaged) as error:
+            return getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return None
+
+    async def _give(self, link: Stream, path: Path) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                files = {n: stack.enter_context((path / n).open("rb")) for n in checkpoints.FILES}
+            except OSError as error:
+                await link.say(TransferResult(f"{Path(error.filename).name}: {error.strerror}"))
+                return
+            sizes = {name: os.fstat(file.fileno()).st_size for name, file in files.items()}
+            await link.say(TransferResult(sizes=sizes))
+            for file in files.values():
+                while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
+                    await link.send(data)
+
+
+async def _receive(link: Stream, path: Path, size_bytes: int) -> None:
+    with path.open("wb") as file:
+        for start in range(0, size_bytes, CHUNK_BYTES):
+            async with asyncio.timeout(_IDLE_S):
+                data = await link.reader.readexactly(min(CHUNK_BYTES, size_bytes - start))
+            await asyncio.to_thread(file.write, data)

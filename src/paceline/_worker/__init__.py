@@ -1,0 +1,1 @@
+"""A worker process: the step driver, and its side of the protocol."""

@@ -1,0 +1,173 @@
+"""The first phase of a commit on a worker: exchange tensors, and hold the result unapplied."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from paceline._exchange.compression import Compressor
+from paceline._exchange.distributed import DistributedExchange
+from paceline._exchange.hub import HubExchange
+from paceline._exchange.interface import Abandoned, Exchange, ExchangeError, Unreachable
+from paceline._protocol import messages as m
+from paceline._protocol.codec import CODECS
+from paceline._protocol.settings import Settings
+from paceline._state import transfer
+from paceline._state.replica import Replica
+from paceline._worker.environment import Environment
+from paceline._worker.inbox import Inbox
+
+_Apply = Callable[[], None]
+
+
+class Exchanger:
+    """It answers each command with `Prepared` or the reason why not, unless that is moot."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        settings: Settings,
+        seat: Environment,
+        inbox: Inbox,
+        send: Callable[[m.ToCoordinator], None],
+    ) -> None:
+        self.staged: _Apply | None = None
+        self.drift: float | None = None  # This worker's, in the last round that it applied.
+        self._replica = replica
+        self._rank = seat.rank
+        self._inbox = inbox
+        self._send = send
+        self._direct = DistributedExchange(
+            replica.weights.device,
+            settings.exchange_timeout,
+            route=seat.route,
+            publish=send,
+            superseded=self._superseded,
+        )
+        self._hub = HubExchange(seat.attach, self._superseded)
+        codec = CODECS.get(settings.compression)
+        self._compressor = Compressor(codec) if codec else None
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None  # From that thread.
+        self._side_stream: torch.cuda.Stream | None = None
+        self._given_up = False
+
+    def on_publish(self, entry: m.Publish) -> None:
+        self._direct.on_publish(entry)
+
+    def transfer(self, command: m.Transfer) -> None:
+        self._attempt(command, functools.partial(self._transfer, command))
+
+    def reduce(self, command: m.Reduce, *, in_background: bool) -> None:
+        """The module has been read when this returns. In the background, `wait` must follow."""
+        weights = self._replica.weights
+        buffers = weights.contribution(command.weight, command.changed, self._rank)
+        work = functools.partial(self._reduce, command, buffers)
+        if not in_background:
+            self._attempt(command, work)
+            return
+        if weights.device.type == "cuda":
+            # On a stream of their own, the copies to and from the host do not wait for training.
+            self._side_stream = self._side_stream or torch.cuda.Stream(weights.device)
+            torch.cuda.current_stream(weights.device).synchronize()
+        self._thread = threading.Thread(
+            target=self._attempt_aside, args=(command, work), name="paceline-exchange", daemon=True
+        )
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Until then the inbox is the thread's to look into."""
+        if self._thread:
+            self._thread.join()
+        self._thread, error, self._error = None, self._error, None
+        if error:
+            raise error
+
+    def give_up(self) -> None:
+        self._given_up = True
+        if self._thread:
+            self._thread.join()
+
+    def close(self) -> None:
+        self.give_up()
+        self._direct.close()
+        self._hub.close()
+
+    def _superseded(self) -> bool:
+        return self._given_up or self._inbox.has_command()
+
+    def _attempt_aside(self, command: m.Reduce, work: Callable[[Exchange], _Apply]) -> None:
+        try:
+            with torch.cuda.stream(self._side_stream) if self._side_stream else nullcontext():
+                self._attempt(command, work)
+        except BaseException as error:
+            self._error = error
+
+    def _attempt(
+        self, command: m.Reduce | m.Transfer, work: Callable[[Exchange], _Apply | None]
+    ) -> None:
+        self.staged = None
+        exchange = self._hub if command.group.backend == "hub" else self._direct
+        try:
+            if self._superseded():
+                raise Abandoned
+            exchange.enter(command.group)
+            self.staged = work(exchange)
+        except (Abandoned, ExchangeError) as error:
+            self._replica.weights.drop_scratch()
+            if isinstance(error, Unreachable):
+                addresses = error.ours, error.theirs
+                self._send(m.PeerUnreachable(command.exchange, error.peer, *addresses, str(error)))
+            elif isinstance(error, ExchangeError):
+                self._send(m.ExchangeFailed(command.exchange, str(error)))
+        else:
+            self._send(m.Prepared(command.exchange))
+
+    def _reduce(self, command: m.Reduce, buffers: list[Tensor], exchange: Exchange) -> _Apply:
+        weights, compressor = self._replica.weights, self._compressor
+        if compressor and (size := weights.fp32_size):
+            # What follows the parameters in that buffer must arrive exactly.
+            change, buffers = buffers[0][:size], [buffers[0][size:], *buffers[1:]]
+            compressor.all_reduce(
+                exchange,
+                change,
+                command.group.size,
+                idle=not command.weight,
+                model=weights.generation,
+            )
+        for buffer in buffers:
+            exchange.all_reduce(buffer)
+
+        def apply() -> None:
+            drift = weights.apply(command.step)
+            self.drift = drift if command.weight else None
+            if compressor:
+                compressor.committed()
+
+        return apply
+
+    def _transfer(self, command: m.Transfer, exchange: Exchange) -> _Apply | None:
+        replica, parts = self._replica, {"model": command.model, "state": command.state}
+        if command.group.index == command.source:
+            transfer.give(exchange, command.source, replica.export(**parts), replica.weights)
+            return None
+        received = transfer.take(exchange, command.source, replica.weights, model=command.model)
+        if command.model:
+            replica.weights.check_fits(received["weights"], "the run")
+
+        def apply() -> None:
+            replica.load(received, **parts)
+            received.clear()
+            _return_freed_memory()
+
+        return apply
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep a whole model's worth of tensors for reuse, which never comes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
