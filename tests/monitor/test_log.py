@@ -173,7 +173,7 @@ def test_what_a_full_disk_kept_from_the_log_is_added_when_there_is_room(tmp_path
 def test_closing_while_the_story_is_in_use_does_not_hang(tmp_path, monkeypatch):
     monkeypatch.setattr("paceline._monitor.recorder._PATIENCE_S", 0.01)
     recorder = Recorder(tmp_path)
-    with recorder.story():
+    with recorder.summary():
         recorder.add(r.Ended(130, "interrupted by SIGINT"))
         recorder.close()
 

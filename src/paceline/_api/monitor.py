@@ -1,4 +1,4 @@
-"""`Monitor`: what a plain training loop sees."""
+"""`Monitor`, which gives any training loop the terminal lines, dashboard and report of a run."""
 
 import atexit
 import math
@@ -16,9 +16,8 @@ import torch.distributed as dist
 
 from paceline._api import arguments
 from paceline._api.monitoring import Monitoring, merged
-from paceline._api.plain_loop.desk import Desk
 from paceline._api.plain_loop.forwarder import Forwarder
-from paceline._api.plain_loop.tracker import Tracker, story_before
+from paceline._api.plain_loop.standalone import StandaloneMonitor
 from paceline._monitor.sinks import exports
 from paceline._monitor.sinks.notebook import NotebookView
 from paceline._monitor.sinks.terminal import Terminal
@@ -75,18 +74,21 @@ class Monitor(Monitoring):
         self._closed = False
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._speaks = _rank() == 0
         self._summary = summary
-        self._inline = NotebookView(self._page)
-        self._target: Tracker | Forwarder
+        self._notebook = NotebookView(self._page)
+        self._target: StandaloneMonitor | Forwarder
         if environment.is_launched():
             self._target = Forwarder(self._rollups)
             self._describe(Describe(dashboard=dashboard))
         else:
-            earlier = story_before(folder, first_epoch) if folder and resume else Summary()
-            desk = Desk(folder, save=save, resume=resume, summary=summary, speaks=self._speaks)
-            self._target = Tracker(desk, self._rollups, earlier)
-            self._target.open(epochs, steps_per_epoch, first_epoch, dashboard)
+            self._target = StandaloneMonitor(
+                self._rollups, is_primary=_rank() == 0, summary=summary
+            )
+            if folder and resume:
+                self._target.resume(folder, first_epoch)
+            if save and self._target.speaks:
+                self._target.claim(folder, resume=resume)
+            self._target.start(epochs, steps_per_epoch, first_epoch, dashboard)
         atexit.register(self._close_at_exit)
 
     @property
@@ -108,7 +110,7 @@ class Monitor(Monitoring):
 
     def log(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
         """Record a batch's numbers or one-element tensors, to be averaged over the epoch."""
-        if self._is_at_home():
+        if self._in_own_process():
             with self._lock:
                 self._require_open()
                 self._target.log(merged(mapping, values))
@@ -120,14 +122,14 @@ class Monitor(Monitoring):
         if not isinstance(mapping, Mapping | None):
             raise UsageError('end_epoch takes names and values, as in end_epoch({"val_acc": 0.9})')
         seconds = None if seconds is None else _seconds(seconds)
-        if self._is_at_home():
+        if self._in_own_process():
             with self._lock:
                 self._require_open()
                 self._target.end_epoch(mapping or {}, seconds)
 
     def save_html(self, path: _Path) -> None:
         """Write the report as it stands: one file that works offline."""
-        self._export(path, lambda story: exports.report(story, live=True))
+        self._export(path, lambda summary: exports.report(summary, live=True))
 
     def export_csv(self, path: _Path) -> None:
         """Write a row for each epoch: its length, its metrics and the resources that it used."""
@@ -142,18 +144,18 @@ class Monitor(Monitoring):
         self._close(None)
 
     def _repr_html_(self) -> str | None:
-        return self._inline.html()
+        return self._notebook.html()
 
     def _page(self) -> str | None:
-        if not (isinstance(self._target, Tracker) and self._speaks):
+        if not (isinstance(self._target, StandaloneMonitor) and self._target.speaks):
             return None
-        with self._target.story() as story:
-            return "".join(exports.report(story, live=True))
+        with self._target.story() as summary:
+            return "".join(exports.report(summary, live=True))
 
-    def _describe(self, told: Describe) -> None:
+    def _describe(self, description: Describe) -> None:
         self._require_open()
-        if self._is_at_home():
-            self._target.describe(told)
+        if self._in_own_process():
+            self._target.describe(description)
 
     def _log_tag(self, values: Mapping[str, Any]) -> None:
         if os.getpid() == self._pid:
@@ -161,16 +163,14 @@ class Monitor(Monitoring):
                 self._target.log_tag(values)
 
     def _export(self, path: _Path, render: Callable[[Summary], Iterable[str]]) -> None:
-        """A file that cannot be written is a warning, so that it does not end the training."""
+        """Write an export. A failure is only a warning, so that it does not end the training."""
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"the path is a {type(path).__name__}, but must be text or a Path")
-        target = self._target
-        speaks = target.speaks if isinstance(target, Forwarder) else self._speaks
-        if not (speaks and self._is_at_home()):
+        if not (self._target.speaks and self._in_own_process()):
             return
         try:
-            with target.story() as story:
-                pieces = list(render(story))
+            with self._target.story() as summary:
+                pieces = list(render(summary))
             exports.save(path, pieces)
         except (UsageError, OSError) as error:
             Terminal().warn(f"warning: {error}")
@@ -185,15 +185,15 @@ class Monitor(Monitoring):
                 atexit.unregister(self._close_at_exit)
                 self._target.close(_ending(error))
                 if self._summary:
-                    self._inline.show()
+                    self._notebook.show()
 
     def _close_at_exit(self) -> None:
         self._summary = False  # A kernel that is shutting down has no cell to show it in.
         # At a prompt, an earlier error did not end anything.
         self._close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 
-    def _is_at_home(self) -> bool:
-        """A forked copy would write into the same log, and may find its locks held for good."""
+    def _in_own_process(self) -> bool:
+        """Warn in a forked copy, which would write into the same log and may find it locked."""
         if os.getpid() == self._pid:
             return True
         warnings.warn(

@@ -74,7 +74,7 @@ class Recorder:
             yield self._troubles.popleft()
 
     @contextlib.contextmanager
-    def story(self) -> Iterator[Summary]:
+    def summary(self) -> Iterator[Summary]:
         """Raises `TimeoutError` if it stays in use, as by code that a signal handler cut into."""
         if not self._lock.acquire(timeout=_PATIENCE_S):
             raise TimeoutError("the run's records are in use; try `paceline report`")
@@ -85,11 +85,9 @@ class Recorder:
             self._lock.release()
 
     def serve(self, address: int | str, secret: bytes) -> r.Serving | None:
-        """Start the dashboard, unless it is up. A token, if it needs one, follows from `secret`."""
+        """Start the dashboard. A token, if it needs one, follows from `secret`."""
         from paceline._monitor.sinks.dashboard import Dashboard  # aiohttp is slow to import.
 
-        if self._dashboard:
-            return None
         try:
             self._dashboard = Dashboard(address, secret, self._update)
         except UsageError as error:
@@ -108,7 +106,7 @@ class Recorder:
             self._log.close()
 
     def _update(self, viewer: Viewer) -> dict[str, Any]:
-        with self.story() as story:
+        with self.summary() as story:
             return viewer.update(story, live=True)
 
     def _write(self, record: r.Record, now: float) -> None:

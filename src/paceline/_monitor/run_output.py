@@ -1,0 +1,54 @@
+"""Everything that a live run puts out, for the coordinator and for a `Monitor` alike."""
+
+import secrets
+from collections.abc import Callable
+
+from paceline._monitor.recorder import Recorder
+from paceline._monitor.sinks.terminal import Terminal
+from paceline._protocol.records import Record
+from paceline._run_folder.folder import RunFolder
+
+
+class RunOutput:
+    """Holds the run folder, and gives each record to the recorder and to `publish`.
+
+    Before `start` and after `close`, records are only published.
+    """
+
+    def __init__(self, publish: Callable[[Record], None]) -> None:
+        self.folder: RunFolder | None = None
+        self.recorder = Recorder(None)
+        self._publish = publish
+        self._recording = self._tried_dashboard = False
+
+    def claim(self, path: str | None, script: str, *, resume: bool) -> RunFolder:
+        """Lock the folder until `close`. Nothing is recorded in it before `start`."""
+        self.folder = RunFolder.claim(path, script, resume=resume)
+        return self.folder
+
+    def start(self) -> None:
+        """Begin to record: in the claimed folder, or without one in memory only."""
+        self.recorder = Recorder(self.folder.path if self.folder else None)
+        self._recording = True
+
+    def add(self, record: Record) -> None:
+        if self._recording:
+            self.recorder.add(record)
+        self._publish(record)
+
+    def serve(self, address: int | str | None, secret: bytes | None = None) -> None:
+        """Start the dashboard at the first address that is asked for, and publish its URL."""
+        if address is not None and self._recording and not self._tried_dashboard:
+            self._tried_dashboard = True
+            if serving := self.recorder.serve(address, secret or secrets.token_bytes(32)):
+                self._publish(serving)
+
+    def close(self) -> None:
+        if self._recording:
+            self._recording = False
+            self.recorder.close()
+            for alert in self.recorder.troubles():
+                Terminal().show(alert)  # Whoever read the records has stopped by now.
+        folder, self.folder = self.folder, None
+        if folder:
+            folder.release()
