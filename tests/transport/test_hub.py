@@ -213,6 +213,21 @@ def test_a_wrong_token_and_a_replayed_handshake_are_refused(head):
     assert (verdict, shake_hands(response)[1]) == (b"+", b"s")
 
 
+def test_a_closed_stream_sends_the_rest_and_then_ends_quietly():
+    async def close_with_bytes_unsent():
+        loop, errors = asyncio.get_running_loop(), []
+        loop.set_exception_handler(lambda _, context: errors.append(context))
+        ours, theirs = [await stream_on(sock) for sock in socket.socketpair()]
+        ours.writer.write(bytes(2**20))
+        ours.close(linger_s=1.0)
+        received = await theirs.reader.read()
+        theirs.close()
+        await asyncio.sleep(1.1)
+        return len(received), errors
+
+    assert asyncio.run(close_with_bytes_unsent()) == (2**20, [])
+
+
 def test_an_older_tls_is_refused(head):
     context = tls.client_context()
     context.minimum_version = context.maximum_version = ssl.TLSVersion.TLSv1_2

@@ -20,7 +20,6 @@ HANDSHAKE_S = 10.0
 BROKEN = (OSError, EOFError, PeerError)
 
 MAX_STRANGERS = 256
-_LINGER_S = 30.0
 
 _T = TypeVar("_T")
 
@@ -64,10 +63,16 @@ class Stream:
             raise
         await self.send(verdict)
 
-    def close(self) -> None:
-        """What is unsent still goes out, unless the peer is frozen."""
-        if self.writer.transport.get_write_buffer_size():
-            asyncio.get_running_loop().call_later(_LINGER_S, self.writer.transport.abort)
+    def close(self, linger_s: float = 30.0) -> None:
+        """What is unsent still goes out, unless the peer is frozen and takes none of it in time."""
+        transport = self.writer.transport
+
+        def abort_if_unsent() -> None:
+            if transport.get_write_buffer_size():  # Aborting a transport that has closed raises.
+                transport.abort()
+
+        if not transport.is_closing() and transport.get_write_buffer_size():
+            asyncio.get_running_loop().call_later(linger_s, abort_if_unsent)
         self.writer.close()
 
 
