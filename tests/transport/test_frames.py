@@ -16,11 +16,26 @@ SECRET = bytes(range(32))
 payloads = st.lists(st.binary(max_size=200), min_size=1, max_size=5)
 
 
-def connect(worker_secret=SECRET):
-    coordinator = frames.CoordinatorHandshake(SECRET)
-    worker = frames.WorkerHandshake(worker_secret, coordinator.challenge)
-    verdict, downstream = coordinator.accept(worker.response)
-    return worker.finish(verdict), downstream
+def begin(worker_secret=SECRET):
+    """Both sides up to the worker's response, which is returned with them."""
+    worker, coordinator = frames.client_handshake(worker_secret), frames.server_handshake(SECRET)
+    (challenge, _), _ = next(coordinator), next(worker)
+    response, _ = worker.send(challenge)
+    return worker, coordinator, response
+
+
+def finish(handshake, last_read=b""):
+    try:
+        handshake.send(last_read)
+    except StopIteration as done:
+        return done.value
+    pytest.fail("the handshake goes on")
+
+
+def connect():
+    worker, coordinator, response = begin()
+    outcome, _ = coordinator.send(response)
+    return finish(worker, outcome), finish(coordinator)
 
 
 def stream_of(channel, values):
@@ -109,37 +124,43 @@ def test_an_oversize_frame_is_refused_from_its_header_alone():
 
 
 def test_a_wrong_secret_is_refused_on_both_sides():
-    coordinator = frames.CoordinatorHandshake(SECRET)
-    worker = frames.WorkerHandshake(b"another", coordinator.challenge)
+    worker, coordinator, response = begin(b"another")
+    outcome, _ = coordinator.send(response)
 
-    with pytest.raises(frames.Refused, match="does not have this run's secret") as refusal:
-        coordinator.accept(worker.response)
+    with pytest.raises(frames.Refused, match="does not have this run's secret"):
+        finish(coordinator)
     with pytest.raises(frames.Refused, match="wrong secret"):
-        worker.finish(refusal.value.reply)
+        finish(worker, outcome)
 
 
 def test_a_handshake_cannot_be_replayed_or_echoed():
-    worker = frames.WorkerHandshake(SECRET, frames.CoordinatorHandshake(SECRET).challenge)
+    (worker, _, response), (_, coordinator, _) = begin(), begin()
+    coordinator.send(response)
 
     with pytest.raises(frames.Refused):
-        frames.CoordinatorHandshake(SECRET).accept(worker.response)
+        finish(coordinator)
     with pytest.raises(frames.Refused):
-        worker.finish(b"+" + worker.response[-32:])
+        finish(worker, b"+" + response[-32:])
 
 
 @given(st.binary(min_size=frames.RESPONSE_BYTES, max_size=frames.RESPONSE_BYTES))
 def test_a_garbage_handshake_is_refused(response):
+    _, coordinator, _ = begin()
+    coordinator.send(response)
+
     with pytest.raises(frames.Refused):
-        frames.CoordinatorHandshake(SECRET).accept(response)
+        finish(coordinator)
 
 
 def test_another_protocol_version_is_named(monkeypatch):
-    coordinator = frames.CoordinatorHandshake(SECRET)
+    worker, coordinator = frames.client_handshake(SECRET), frames.server_handshake(SECRET)
+    (challenge, _), _ = next(coordinator), next(worker)
     with monkeypatch.context() as patch:
         patch.setattr(frames, "VERSION", 99)
-        worker = frames.WorkerHandshake(SECRET, coordinator.challenge)
+        response, _ = worker.send(challenge)
+    outcome, _ = coordinator.send(response)
 
-    with pytest.raises(frames.Refused, match="it speaks protocol version 99") as refusal:
-        coordinator.accept(worker.response)
+    with pytest.raises(frames.Refused, match="it speaks protocol version 99"):
+        finish(coordinator)
     with pytest.raises(frames.Refused, match=f"it speaks protocol version {m.VERSION}"):
-        worker.finish(refusal.value.reply)
+        finish(worker, outcome)

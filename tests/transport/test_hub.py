@@ -1,4 +1,4 @@
-"""The gate, relays and hub over real loopback sockets, with threads for workers."""
+"""The gateway, relays and hub over real loopback sockets, with threads for workers."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from paceline._protocol.configs import Address, Endpoint
 from paceline._protocol.errors import RunFailed
 from paceline._protocol.messages import Group
 from paceline._run_folder import checkpoints
-from paceline._transport import dial, frames, tls
+from paceline._transport import dial, frames, streams, tls
 from paceline._transport.checkpoint_client import CheckpointClient
 from paceline._transport.checkpoint_server import CheckpointServer
 from paceline._transport.gateway import Gateway
@@ -39,11 +39,11 @@ class Head:
         self.refusals = []
         self.address = Address(*public.getsockname())
         self.endpoint = Endpoint("127.0.0.1", 0, SECRET, {}, local.getsockname()[1])
-        depot = CheckpointServer("train.py", lambda: folder)
-        gate = Gateway(
-            self.endpoint, depot, local=local, public=public, refused=self.refusals.append
+        store = CheckpointServer("train.py", lambda: folder)
+        gateway = Gateway(
+            self.endpoint, store, local=local, public=public, refused=self.refusals.append
         )
-        stack.callback(gate.close)
+        stack.callback(gateway.close)
         self._stack = stack
 
     def relay(self, address=None, secret=SECRET):
@@ -52,14 +52,14 @@ class Head:
         )
 
     def cohort(self, *hosts, local=0, superseded=lambda: False):
-        """So many workers on each host. Each is an exchange, and its place in a group."""
+        """So many workers on each host. Each is an exchange, and its index in a group."""
         sites = [(self.relay().endpoint({}), count) for count in hosts] + [
             (self.endpoint, 1)
         ] * local
-        places = [(endpoint, count) for endpoint, count in sites for _ in range(count)]
+        slots = [(endpoint, count) for endpoint, count in sites for _ in range(count)]
         return [
-            Member(endpoint, index, len(places), count, superseded, self._stack)
-            for index, (endpoint, count) in enumerate(places)
+            Member(endpoint, index, len(slots), count, superseded, self._stack)
+            for index, (endpoint, count) in enumerate(slots)
         ]
 
 
@@ -67,7 +67,7 @@ class Member:
     def __init__(self, endpoint, index, size, neighbours, superseded, stack):
         self.index, self._size, self._neighbours = index, size, neighbours
         self.exchange = HubExchange(
-            lambda attach: dial.Request(endpoint, attach, 60).socket, superseded
+            lambda request: dial.Request(endpoint, request, 60).socket, superseded
         )
         stack.callback(self.exchange.close)
 
@@ -102,15 +102,15 @@ def test_all_get_the_same_sum_and_the_givers_bytes(head, hosts, local):
         return [torch.randn(size, dtype=dtype, generator=dice) for size, dtype in sizes]
 
     def work(member):
-        tensors, gift = (
+        tensors, given = (
             values(member.index),
             torch.full((300_001,), member.index, dtype=torch.uint8),
         )
         for tensor in tensors:
             member.enter(1).all_reduce(tensor)
-        member.enter(2).broadcast(gift, 1)
+        member.enter(2).broadcast(given, 1)
         member.exchange.close()  # Perhaps before the others have theirs.
-        return [*tensors, gift]
+        return [*tensors, given]
 
     first, *others = together(members, work)
 
@@ -178,22 +178,25 @@ def test_the_hub_never_holds_a_whole_tensor(head):
     assert (tensors[0] == 8).all() and peak_bytes < tensors[0].nbytes
 
 
-def test_a_checkpoint_goes_there_and_back_and_a_damaged_one_is_not_shelved(head, tmp_path):
-    courier = CheckpointClient(head.relay().endpoint({}), 60)
+def test_a_checkpoint_goes_there_and_back_and_a_damaged_one_is_not_kept(head, tmp_path):
+    client = CheckpointClient(head.relay().endpoint({}), 60)
     for round_ in (5, 6, 7):
-        courier.deposit(CHECKPOINT, round_, "epoch", keep=2)
-    shelf = courier.lookup("run")
-    assert [Path(path).name for path in shelf.checkpoints] == ["000000007-epoch", "000000006-epoch"]
+        client.deposit(CHECKPOINT, round_, "epoch", keep=2)
+    listed = client.lookup("run")
+    assert [Path(path).name for path in listed.checkpoints] == [
+        "000000007-epoch",
+        "000000006-epoch",
+    ]
 
     (back := tmp_path / "back").mkdir()
-    courier.fetch(shelf.checkpoints[0], back)
+    client.fetch(listed.checkpoints[0], back)
     assert all((back / n).read_bytes() == (CHECKPOINT / n).read_bytes() for n in checkpoints.FILES)
     (back / checkpoints.MODEL).write_bytes(b"rot")
     with pytest.raises(OSError, match="does not match its checksum"):
-        courier.deposit(back, 8, "epoch", keep=2)
+        client.deposit(back, 8, "epoch", keep=2)
     assert len(list((tmp_path / "run/checkpoints").iterdir())) == 2
     with pytest.raises(checkpoints.Damaged, match="No such file"):
-        courier.fetch(str(tmp_path), back)
+        client.fetch(str(tmp_path), back)
 
 
 def test_a_wrong_token_and_a_replayed_handshake_are_refused(head):
@@ -205,12 +208,28 @@ def test_a_wrong_token_and_a_replayed_handshake_are_refused(head):
         with tls.client_context().wrap_socket(plain) as link, link.makefile("rb") as file:
             assert link.version() == "TLSv1.3"
             binding = tls.binding(link.getpeercert(True))
-            handshake = frames.WorkerHandshake(SECRET, file.read(frames.CHALLENGE_BYTES), binding)
-            link.sendall(response := replayed or handshake.response)
+            handshake = frames.client_handshake(SECRET, binding)
+            _, count = next(handshake)
+            response, _ = handshake.send(file.read(count))
+            link.sendall(replayed or response)
             return response, file.read(1)
 
-    response, verdict = shake_hands()
-    assert (verdict, shake_hands(response)[1]) == (b"+", b"s")
+    response, outcome = shake_hands()
+    assert (outcome, shake_hands(response)[1]) == (b"+", b"s")
+
+
+def test_silent_peers_are_dropped_when_too_many_or_too_late(head, monkeypatch):
+    monkeypatch.setattr(streams, "_MAX_UNAUTHENTICATED", 1)
+
+    def greeted():
+        sock = socket.create_connection((head.endpoint.host, head.endpoint.request_port), 5)
+        assert sock.recv(frames.CHALLENGE_BYTES).startswith(b"PACELINE")
+        return sock
+
+    with greeted() as oldest:
+        monkeypatch.setattr(streams, "HANDSHAKE_S", 0.2)
+        with greeted() as late:
+            assert oldest.recv(1) == late.recv(1) == b""
 
 
 def test_a_closed_stream_sends_the_rest_and_then_ends_quietly():

@@ -1,1 +1,1 @@
-"""Carries messages between workers and the coordinator, and runs the coordinator for real."""
+"""Carries messages between workers and the coordinator, and runs the coordinator's process."""

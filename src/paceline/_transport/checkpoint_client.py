@@ -1,10 +1,10 @@
-"""A worker's errands with checkpoints, when the run folder is on another host."""
+"""A worker's access to the checkpoints of a run folder that is on another host."""
 
 import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, cast
 
 from paceline._protocol import requests
 from paceline._protocol.configs import Endpoint
@@ -17,65 +17,63 @@ _ATTEMPTS = 3  # The coordinator may be replaced meanwhile.
 _PAUSE_S = 1.0
 _CHUNK_BYTES = 2**20
 
-_T = TypeVar("_T")
-
 
 class CheckpointClient:
-    """Every method may raise `OSError`. `timeout_s` bounds a silence, and not a whole transfer."""
+    """Lists, uploads and downloads checkpoints. Every method may raise `OSError`."""
 
     def __init__(self, endpoint: Endpoint, timeout_s: float) -> None:
         self._endpoint = endpoint
-        self._timeout_s = timeout_s
+        self._timeout_s = timeout_s  # Of a silence, and not of a whole transfer.
 
     def lookup(self, folder: str | None) -> requests.CheckpointList:
-        shelf: requests.CheckpointList = self._run(
-            requests.ListCheckpoints(folder), _answer(requests.CheckpointList)
+        listed: requests.CheckpointList = self._run(
+            requests.ListCheckpoints(folder), lambda link: pipe.read(link, requests.CheckpointList)
         )
-        return shelf
+        return listed
 
     def deposit(self, files: Path, round_: int, reason: SaveReason, keep: int) -> None:
-        def send(link: IO[bytes]) -> requests.TransferResult:
+        def send(link: IO[bytes]) -> Any:
             for name in checkpoints.FILES:
                 with (files / name).open("rb") as file:
                     _copy(file, link, sizes[name])
             link.flush()
-            outcome: requests.TransferResult = pipe.read(link, requests.TransferResult)
-            return outcome
+            return pipe.read(link, requests.TransferResult).error
 
         sizes = {name: (files / name).stat().st_size for name in checkpoints.FILES}
-        if error := self._run(requests.UploadCheckpoint(round_, reason, keep, sizes), send).error:
+        if error := self._run(requests.UploadCheckpoint(round_, reason, keep, sizes), send):
             raise OSError(error)
 
     def fetch(self, path: str, into: Path) -> None:
         """Raises `Damaged` if the checkpoint lacks a file."""
 
         def receive(link: IO[bytes]) -> None:
-            outcome = pipe.read(link, requests.TransferResult)
-            if outcome.error:
-                raise checkpoints.Damaged(outcome.error)
+            result = pipe.read(link, requests.TransferResult)
+            if result.error:
+                raise checkpoints.Damaged(result.error)
             for name in checkpoints.FILES:
                 with (into / name).open("wb") as file:
-                    _copy(link, file, outcome.sizes[name])
+                    _copy(link, file, result.sizes[name])
 
         self._run(requests.DownloadCheckpoint(path), receive)
 
-    def _run(self, errand: requests.Request, talk: Callable[[IO[bytes]], _T]) -> _T:
+    def _run(self, request: requests.Request, transfer: Callable[[IO[bytes]], Any]) -> Any:
         for _ in range(_ATTEMPTS - 1):
             with contextlib.suppress(ConnectionError):
-                return self._attempt(errand, talk)
+                return self._attempt(request, transfer)
             time.sleep(_PAUSE_S)
-        return self._attempt(errand, talk)
+        return self._attempt(request, transfer)
 
-    def _attempt(self, errand: requests.Request, talk: Callable[[IO[bytes]], _T]) -> _T:
+    def _attempt(self, request: requests.Request, transfer: Callable[[IO[bytes]], Any]) -> Any:
         try:
-            with contextlib.closing(dial.Request(self._endpoint, errand, self._timeout_s)) as link:
-                return talk(link.as_file())
+            with dial.Request(self._endpoint, request, self._timeout_s).socket as sock:
+                link = cast(IO[bytes], sock.makefile("rwb"))
+                try:
+                    return transfer(link)
+                finally:
+                    with contextlib.suppress(OSError):  # A failed flush must not hide the cause.
+                        link.close()
         except (EOFError, PeerError):
             raise ConnectionResetError("the link to the coordinator broke") from None
-
-
-def _answer(kind: type[_T]) -> Callable[[IO[bytes]], _T]:
-    return lambda link: pipe.read(link, kind)
 
 
 def _copy(source: IO[bytes], target: IO[bytes], size_bytes: int) -> None:

@@ -1,4 +1,4 @@
-"""The run folder, for workers that do not share a file system with the coordinator."""
+"""Serves the run folder's checkpoints to workers on other hosts."""
 
 import asyncio
 import contextlib
@@ -21,49 +21,49 @@ _IDLE_S = 600.0  # After which an upload that has stopped is thrown away.
 
 
 class CheckpointServer:
-    """The disk is used from other threads, so that a slow one does not hold up the hub."""
+    """Answers a `CheckpointClient`, with the disk on other threads so that the hub never waits."""
 
     def __init__(self, script: str, folder: Callable[[], Path | None]) -> None:
         self._script = script
         self._folder = folder
 
     async def serve(
-        self, link: Stream, errand: UploadCheckpoint | ListCheckpoints | DownloadCheckpoint
+        self, link: Stream, request: UploadCheckpoint | ListCheckpoints | DownloadCheckpoint
     ) -> None:
-        match errand:
+        match request:
             case UploadCheckpoint():
-                await link.say(TransferResult(await self._take(link, errand)))
+                await link.say(TransferResult(await self._store(link, request)))
                 # Closing on bytes that are still unread could take the answer with it.
                 while await link.reader.read(CHUNK_BYTES):
                     pass
             case ListCheckpoints(asked):
-                await link.say(await asyncio.to_thread(self._shelf, asked))
+                await link.say(await asyncio.to_thread(self._list, asked))
             case DownloadCheckpoint(path):
-                await self._give(link, Path(path))
+                await self._send(link, Path(path))
 
-    def _shelf(self, asked: str | None) -> CheckpointList:
+    def _list(self, asked: str | None) -> CheckpointList:
         folder = Path(asked).expanduser() if asked else newest_run(Path.cwd(), self._script)
         if folder is None:
             return CheckpointList(None)
         folder = folder.resolve()
         return CheckpointList(str(folder), tuple(str(path) for _, path in checkpoints_in(folder)))
 
-    async def _take(self, link: Stream, deposit: UploadCheckpoint) -> str | None:
+    async def _store(self, link: Stream, upload: UploadCheckpoint) -> str | None:
         if (folder := self._folder()) is None:
             return "the run has ended"
         try:
-            with checkpoints.drafting(folder, deposit.round, deposit.reason) as draft:
+            with checkpoints.drafting(folder, upload.round, upload.reason) as draft:
                 for name in checkpoints.FILES:
-                    await _receive(link, draft / name, deposit.sizes.get(name, 0))
+                    await _receive(link, draft / name, upload.sizes.get(name, 0))
                 await asyncio.to_thread(checkpoints.verify, draft)
                 await asyncio.to_thread(
-                    checkpoints.publish, draft, deposit.round, deposit.reason, deposit.keep
+                    checkpoints.publish, draft, upload.round, upload.reason, upload.keep
                 )
         except (OSError, checkpoints.Damaged) as error:
             return getattr(error, "strerror", None) or str(error) or type(error).__name__
         return None
 
-    async def _give(self, link: Stream, path: Path) -> None:
+    async def _send(self, link: Stream, path: Path) -> None:
         with contextlib.ExitStack() as stack:
             try:
                 files = {n: stack.enter_context((path / n).open("rb")) for n in checkpoints.FILES}

@@ -1,4 +1,7 @@
-"""The worker's end of one connection to a coordinator, or to the relay that stands for it."""
+"""Blocking connections to a coordinator, or to the relay that stands in for it.
+
+Every call may raise `OSError` or `PeerError`, after which the connection must be closed.
+"""
 
 import contextlib
 import os
@@ -6,7 +9,6 @@ import select
 import socket
 import time
 import weakref
-from typing import IO, cast
 
 from paceline._protocol import requests
 from paceline._protocol.configs import Endpoint
@@ -14,77 +16,70 @@ from paceline._protocol.messages import ToCoordinator, ToWorker
 from paceline._transport import frames, pipe
 
 
-class _Dialled:
-    """Every method may raise `OSError` or `PeerError`, after which it must be closed."""
-
-    def __init__(self, endpoint: Endpoint, port: int, timeout_s: float) -> None:
-        self.socket = socket.create_connection((endpoint.host, port), timeout_s)
-        _sockets.add(self.socket)
-        try:
-            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            handshake = frames.WorkerHandshake(endpoint.secret, self._read(frames.CHALLENGE_BYTES))
-            self.socket.sendall(handshake.response)
-            self._channel = handshake.finish(self._read(frames.VERDICT_BYTES))
-        except BaseException:
-            self.socket.close()
-            raise
-
-    def close(self) -> None:
-        self.socket.close()
-
-    def _read(self, count: int) -> bytes:
-        data = b""
-        while len(data) < count:
-            data += self._some(count - len(data))
-        return data
-
-    def _some(self, most: int) -> bytes:
-        if data := self.socket.recv(most):
-            return data
-        raise ConnectionResetError("it closed the connection")
-
-
-class Connection(_Dialled):
-    """A control link."""
+class Connection:
+    """The client's end of a control link."""
 
     def __init__(self, endpoint: Endpoint, timeout_s: float) -> None:
-        super().__init__(endpoint, endpoint.port, timeout_s)
+        self._socket, self._channel = _connect(endpoint, endpoint.port, timeout_s)
         self.heard_at = time.monotonic()
         self._poll = select.poll()
-        self._poll.register(self.socket, select.POLLIN)
+        self._poll.register(self._socket, select.POLLIN)
 
     def send(self, message: ToCoordinator) -> None:
-        self.socket.sendall(self._channel.pack(message))
+        self._socket.sendall(self._channel.pack(message))
 
     def receive(self, timeout_s: float) -> list[ToWorker]:
-        """Whatever comes within the time, which may be nothing."""
+        """The messages that come within the time, which may be none."""
         if not self._poll.poll(max(0.0, timeout_s) * 1000):
             return []
-        data = self._some(2**16)
+        data = _receive(self._socket, 2**16)
         self.heard_at = time.monotonic()
         return list(self._channel.unpack(data))
 
     def interrupt(self) -> None:
         """Make a `receive` on another thread fail."""
         with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
-
-
-class Request(_Dialled):
-    """After the errand, the socket carries bare bytes. They never leave this host unprotected."""
-
-    def __init__(self, endpoint: Endpoint, errand: requests.Request, timeout_s: float) -> None:
-        super().__init__(endpoint, endpoint.request_port, timeout_s)
-        self._files = contextlib.ExitStack()
-        self.socket.sendall(pipe.pack(errand))
-
-    def as_file(self) -> IO[bytes]:
-        return cast(IO[bytes], self._files.enter_context(self.socket.makefile("rwb")))
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._files.close()
-        super().close()
+        self._socket.close()
+
+
+class Request:
+    """Sends a request. Then `socket` carries bare bytes, which leave this host only under TLS."""
+
+    def __init__(self, endpoint: Endpoint, request: requests.Request, timeout_s: float) -> None:
+        self.socket, _ = _connect(endpoint, endpoint.request_port, timeout_s)
+        self.socket.sendall(pipe.pack(request))
+
+
+def _connect(
+    endpoint: Endpoint, port: int, timeout_s: float
+) -> tuple[socket.socket, frames.Channel[ToWorker]]:
+    """Connect, and drive the handshake with blocking calls."""
+    sock = socket.create_connection((endpoint.host, port), timeout_s)
+    _sockets.add(sock)
+    handshake = frames.client_handshake(endpoint.secret)
+    try:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        outgoing, count = next(handshake)
+        while True:
+            sock.sendall(outgoing)
+            incoming = b""
+            while len(incoming) < count:
+                incoming += _receive(sock, count - len(incoming))
+            outgoing, count = handshake.send(incoming)
+    except StopIteration as done:
+        return sock, done.value
+    except BaseException:
+        sock.close()
+        raise
+
+
+def _receive(sock: socket.socket, most: int) -> bytes:
+    if data := sock.recv(most):
+        return data
+    raise ConnectionResetError("it closed the connection")
 
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()

@@ -1,11 +1,11 @@
-"""The control link's wire format. It does no I/O.
+"""The handshake that begins every connection, and the control link's frames. It does no I/O.
 
-    coordinator -> worker   magic, version, nonce
-    worker -> coordinator   magic, version, nonce, proof
-    coordinator -> worker   verdict, proof
+    server -> client   magic, version, nonce
+    client -> server   magic, version, nonce, proof
+    server -> client   outcome, proof
 
 A proof is an HMAC-SHA256 of both greetings under the run's secret. The handshake has a fixed
-size, so nothing that a stranger sends is parsed or sizes a buffer. After it, each frame is
+size, so nothing that an unknown peer sends is parsed or sizes a buffer. After it, each frame is
 
     length (4 bytes), counter (8), MAC (32), payload
 
@@ -17,7 +17,7 @@ cover a binding to the certificate.
 import hmac
 import secrets
 import struct
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -35,21 +35,16 @@ _ACCEPTED, _WRONG_SECRET, _WRONG_VERSION = b"+", b"s", b"v"
 
 CHALLENGE_BYTES = _GREETING.size
 RESPONSE_BYTES = _GREETING.size + _MAC_BYTES
-VERDICT_BYTES = 1 + _MAC_BYTES
 
 _In = TypeVar("_In")
 
 
 class Refused(PeerError):
-    """The handshake failed, and trying again will not help. `reply` tells the peer why."""
-
-    def __init__(self, reason: str, verdict: bytes = b"") -> None:
-        super().__init__(reason)
-        self.reply = verdict + bytes(_MAC_BYTES) if verdict else b""
+    """The handshake failed, and trying again will not help."""
 
 
 class Channel(Generic[_In]):
-    """One authenticated connection. After a `PeerError` it must be dropped."""
+    """Signs and checks one connection's frames. After a `PeerError` it must be dropped."""
 
     def __init__(self, send_key: bytes, receive_key: bytes, incoming: Any) -> None:
         self._send_key = send_key
@@ -91,48 +86,45 @@ class Channel(Generic[_In]):
                 raise PeerError(f"frame {counter} holds no valid message: {error}") from None
 
 
-class CoordinatorHandshake:
-    def __init__(self, secret: bytes, binding: bytes = b"") -> None:
-        self._secret = secret
-        self._binding = binding
-        self.challenge = _greeting()
-
-    def accept(self, response: bytes) -> tuple[bytes, Channel[ToCoordinator]]:
-        """Return the verdict to send, and the channel. Raises `Refused`."""
-        greeting, proof = response[: _GREETING.size], response[_GREETING.size :]
-        keys = _Keys(self._secret, self.challenge + greeting + self._binding)
-        if not hmac.compare_digest(proof, keys.worker_proof):
-            raise Refused("it does not have this run's secret", _WRONG_SECRET)
-        _, version, _ = _GREETING.unpack(greeting)
-        if version != VERSION:
-            raise Refused(_other_version(version), _WRONG_VERSION)
-        return _ACCEPTED + keys.coordinator_proof, Channel(keys.down, keys.up, ToCoordinator)
+# One side of the handshake. It yields the bytes to send and the number to read, and is sent what
+# was read. It returns the channel, or raises `Refused`.
+Handshake = Generator[tuple[bytes, int], bytes, Channel[_In]]
 
 
-class WorkerHandshake:
-    def __init__(self, secret: bytes, challenge: bytes, binding: bytes = b"") -> None:
-        magic, self._their_version, _ = _GREETING.unpack(challenge)
-        if magic != _MAGIC:
-            raise Refused("it is not a Paceline coordinator")
-        greeting = _greeting()
-        self._keys = _Keys(secret, challenge + greeting + binding)
-        self.response = greeting + self._keys.worker_proof
-
-    def finish(self, verdict: bytes) -> Channel[ToWorker]:
-        """Raises `Refused`."""
-        if verdict[:1] == _WRONG_VERSION:
-            raise Refused(_other_version(self._their_version))
-        if not hmac.compare_digest(verdict, _ACCEPTED + self._keys.coordinator_proof):
-            raise Refused("wrong secret: this token belongs to another run")
-        return Channel(self._keys.up, self._keys.down, ToWorker)
+def server_handshake(secret: bytes, binding: bytes = b"") -> Handshake[ToCoordinator]:
+    challenge = _greeting()
+    response = yield challenge, RESPONSE_BYTES
+    greeting, proof = response[: _GREETING.size], response[_GREETING.size :]
+    client_proof, server_proof, up_key, down_key = _derive(secret, challenge + greeting + binding)
+    if not hmac.compare_digest(proof, client_proof):
+        yield _WRONG_SECRET + bytes(_MAC_BYTES), 0
+        raise Refused("it does not have this run's secret")
+    _, version, _ = _GREETING.unpack(greeting)
+    if version != VERSION:
+        yield _WRONG_VERSION + bytes(_MAC_BYTES), 0
+        raise Refused(_other_version(version))
+    yield _ACCEPTED + server_proof, 0
+    return Channel(down_key, up_key, ToCoordinator)
 
 
-class _Keys:
-    def __init__(self, secret: bytes, transcript: bytes) -> None:
-        self.worker_proof = _mac(secret, b"1", transcript)
-        self.coordinator_proof = _mac(secret, b"2", transcript)
-        self.up = _mac(secret, b"3", transcript)
-        self.down = _mac(secret, b"4", transcript)
+def client_handshake(secret: bytes, binding: bytes = b"") -> Handshake[ToWorker]:
+    challenge = yield b"", CHALLENGE_BYTES
+    magic, version, _ = _GREETING.unpack(challenge)
+    if magic != _MAGIC:
+        raise Refused("it is not a Paceline coordinator")
+    greeting = _greeting()
+    client_proof, server_proof, up_key, down_key = _derive(secret, challenge + greeting + binding)
+    outcome = yield greeting + client_proof, 1 + _MAC_BYTES
+    if outcome[:1] == _WRONG_VERSION:
+        raise Refused(_other_version(version))
+    if not hmac.compare_digest(outcome, _ACCEPTED + server_proof):
+        raise Refused("wrong secret: this token belongs to another run")
+    return Channel(up_key, down_key, ToWorker)
+
+
+def _derive(secret: bytes, transcript: bytes) -> list[bytes]:
+    """The client's proof, the server's, and the keys for frames to the server and from it."""
+    return [_mac(secret, label, transcript) for label in (b"1", b"2", b"3", b"4")]
 
 
 def _greeting() -> bytes:

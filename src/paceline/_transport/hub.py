@@ -28,32 +28,34 @@ _Sink = Callable[[bytes | memoryview], Awaitable[None]]
 
 @dataclass
 class _Group:
+    """The links that take part in the same collectives."""
+
     id: int
     links: dict[Stream, JoinHub] = field(default_factory=dict)
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Hub:
-    """`upstream` is how a relay reaches the coordinator's, which itself has none."""
+    """One node of the tree of sums. A relay's has an `upstream`, which dials the coordinator's."""
 
     def __init__(self, upstream: Dial | None = None) -> None:
         self._upstream = upstream
         self._group = _Group(0)
 
-    async def attach(self, link: Stream, attach: JoinHub) -> None:
-        """Returns when the group is over, and the link is to be closed."""
-        if attach.group > self._group.id:
+    async def attach(self, link: Stream, request: JoinHub) -> None:
+        """Add a link to its group. Returns when the group is over, and the link is to be closed."""
+        if request.group > self._group.id:
             # The coordinator runs one exchange at a time, so only the newest group matters.
             self._group.over.set()
-            self._group = _Group(attach.group)
+            self._group = _Group(request.group)
         group = self._group
-        if attach.group < group.id or group.over.is_set():
+        if request.group < group.id or group.over.is_set():
             return
-        group.links[link] = attach
+        group.links[link] = request
         members = sum(each.members for each in group.links.values())
-        if members == (attach.neighbours if self._upstream else attach.size):
+        if members == (request.neighbours if self._upstream else request.size):
             try:
-                await first_of(self._run(group, members), _wait(group.over))
+                await first_of(self._run(group, members), group.over.wait())
             finally:
                 group.over.set()
         await group.over.wait()
@@ -61,7 +63,7 @@ class Hub:
     async def _run(self, group: _Group, members: int) -> None:
         links = sorted(group.links, key=lambda link: group.links[link].index)
 
-        async def hand_down(data: bytes | memoryview) -> None:
+        async def send_down(data: bytes | memoryview) -> None:
             # All get it before any can have read it, so one that then leaves cuts nobody short.
             for link in links:
                 link.writer.write(data)
@@ -70,33 +72,31 @@ class Hub:
 
         async def copy_down(source: Stream) -> None:
             while data := await source.reader.read(CHUNK_BYTES):
-                await hand_down(data)
+                await send_down(data)
 
         if self._upstream is None or members == group.links[links[0]].size:
-            await _fold(links, hand_down, announce=False)
+            await _reduce(links, send_down, announce=False)
             return
         upstream = await self._upstream(replace(group.links[links[0]], members=members))
         with contextlib.closing(upstream):
-            await first_of(_fold(links, upstream.send, announce=True), copy_down(upstream))
+            await first_of(_reduce(links, upstream.send, announce=True), copy_down(upstream))
 
 
-async def _fold(links: Sequence[Stream], sink: _Sink, *, announce: bool) -> None:
-    """Do for these links, step after step, what one link with all their workers would do."""
+async def _reduce(links: Sequence[Stream], sink: _Sink, *, announce: bool) -> None:
+    """Reduce each collective of these links into `sink`, with its header if `announce` is set."""
     while True:
-        steps = [
-            HUB_HEADER.unpack(await link.reader.readexactly(HUB_HEADER.size)) for link in links
-        ]
-        step, size_bytes = min(steps)
-        if any(size != size_bytes or (step < HubOp.GIVE and kind != step) for kind, size in steps):
+        ops = [HUB_HEADER.unpack(await link.reader.readexactly(HUB_HEADER.size)) for link in links]
+        op, size_bytes = min(ops)
+        if any(size != size_bytes or (op < HubOp.GIVE and kind != op) for kind, size in ops):
             raise PeerError("the members of a group are out of step")
         if announce:
-            await sink(HUB_HEADER.pack(step, size_bytes))
-        senders = [link for link, (kind, _) in zip(links, steps, strict=True) if kind != HubOp.TAKE]
+            await sink(HUB_HEADER.pack(op, size_bytes))
+        senders = [link for link, (kind, _) in zip(links, ops, strict=True) if kind != HubOp.TAKE]
         for start in range(0, size_bytes if senders else 0, _CHUNK_BYTES):
-            await sink(await _sum(senders, min(_CHUNK_BYTES, size_bytes - start), HubOp(step)))
+            await sink(await _sum(senders, min(_CHUNK_BYTES, size_bytes - start), HubOp(op)))
 
 
-async def _sum(senders: Sequence[Stream], count: int, step: HubOp) -> bytes | memoryview:
+async def _sum(senders: Sequence[Stream], count: int, op: HubOp) -> bytes | memoryview:
     first = await senders[0].reader.readexactly(count)
     if len(senders) == 1:
         return first
@@ -105,12 +105,12 @@ async def _sum(senders: Sequence[Stream], count: int, step: HubOp) -> bytes | me
 
     from paceline._protocol.codec import CODECS
 
-    codec = CODECS.get(step.name.removeprefix("SUM_").lower())
+    codec = CODECS.get(op.name.removeprefix("SUM_").lower())
 
     def values(data: bytes) -> Any:
         if codec:
             return codec.unpack(numpy.frombuffer(data, numpy.uint8))
-        return numpy.frombuffer(data, "<f4" if step == HubOp.SUM_FLOAT32 else "<f8")
+        return numpy.frombuffer(data, "<f4" if op == HubOp.SUM_FLOAT32 else "<f8")
 
     total = values(first).copy()
     for link in senders[1:]:
@@ -119,7 +119,3 @@ async def _sum(senders: Sequence[Stream], count: int, step: HubOp) -> bytes | me
             total += chunk
     result: memoryview = (codec.pack(total, True) if codec else total).data
     return result.cast("B")
-
-
-async def _wait(event: asyncio.Event) -> None:
-    await event.wait()

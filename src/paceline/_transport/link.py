@@ -26,7 +26,7 @@ _REFUSED_S = 2.0
 
 
 class Listener(Protocol):
-    """The link calls these from any thread. They must not block."""
+    """Receives a link's events, on any thread. Its methods must not block."""
 
     def on_message(self, message: m.ToWorker) -> None: ...
 
@@ -36,6 +36,8 @@ class Listener(Protocol):
 
 
 class Link(Protocol):
+    """Sends a worker's messages to its coordinator."""
+
     def open(self) -> None: ...
 
     def send(self, message: m.ToCoordinator) -> None: ...
@@ -44,14 +46,14 @@ class Link(Protocol):
 
 
 class LocalLink:
-    """For a script run alone: the same coordinator, called directly."""
+    """The link of a script that runs alone: it calls a coordinator in the same process."""
 
     def __init__(
         self, hello: m.Hello, listener: Listener, script: str, publish: Callable[[Record], None]
     ) -> None:
         self._hello = hello
         self._listener = listener
-        self._station = CoordinatorShell(
+        self._shell = CoordinatorShell(
             Coordinator(ExpectedWorkers(launched=1, starting=(0,))), script, publish
         )
         self._lock = threading.RLock()
@@ -59,7 +61,7 @@ class LocalLink:
 
     def open(self) -> None:
         self.send(self._hello)
-        threading.Thread(target=self._beat, name="paceline-link", daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, name="paceline-link", daemon=True).start()
 
     def send(self, message: m.ToCoordinator) -> None:
         event: e.Event = e.Received(0, message)
@@ -68,35 +70,35 @@ class LocalLink:
             event = e.RaiseAlert("stall", f"the script {message.error}:\n{message.stack}")
         with self._lock:
             for each in (event, e.Tick()) if not self._closed.is_set() else ():
-                for effect in self._station.handle(each):
+                for effect in self._shell.handle(each):
                     if isinstance(effect, e.Send):
                         self._listener.on_message(effect.message)
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
-            self._station.close()
+            self._shell.close()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._closed.wait(self._hello.job.settings.heartbeat_interval_s):
             self.send(m.Heartbeat())
             self._listener.on_heartbeat()
 
 
 class SocketLink:
-    """Heartbeats and reconnects on a thread of its own, whatever the script is doing.
+    """A launched worker's link. Its own thread sends heartbeats and reconnects.
 
     `send` never fails. What a broken connection loses, the next one's `Hello` says again.
     """
 
     def __init__(self, hello: m.Hello, listener: Listener, endpoint: Endpoint) -> None:
         self._hello = hello
-        self._standing = hello.session
+        self._session_state = hello.session
         self._settings = hello.job.settings
         self._listener = listener
         self._endpoint = endpoint
         self._connection: Connection | None = None
-        self._lock = threading.Lock()  # Guards the standing, and writes to the connection.
+        self._lock = threading.Lock()  # Guards the session state, and writes to the connection.
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="paceline-link", daemon=True)
 
@@ -105,7 +107,7 @@ class SocketLink:
 
     def send(self, message: m.ToCoordinator) -> None:
         with self._lock:
-            self._standing = session_state.after(self._standing, message)
+            self._session_state = session_state.after(self._session_state, message)
             if self._connection is None:
                 return
             try:
@@ -126,7 +128,7 @@ class SocketLink:
     def _run(self) -> None:
         while not self._closed.is_set() and (connection := self._connect()):
             with contextlib.suppress(OSError, PeerError):
-                self._converse(connection)
+                self._communicate(connection)
             with self._lock:
                 self._connection = None
                 connection.close()
@@ -134,7 +136,7 @@ class SocketLink:
     def _connect(self) -> Connection | None:
         endpoint, since = self._endpoint, time.monotonic()
         timeout_s = max(_MIN_RECONNECT_S, self._settings.heartbeat_timeout)
-        patience_s = self._settings.partition_s if endpoint.beyond else timeout_s
+        limit_s = self._settings.partition_s if endpoint.beyond else timeout_s
         where = f"the coordinator at {endpoint.beyond or f'{endpoint.host}:{endpoint.port}'}"
         while not self._closed.is_set():
             try:
@@ -146,7 +148,7 @@ class SocketLink:
             except OSError as error:
                 waited_s = time.monotonic() - since
                 refused = isinstance(error, ConnectionRefusedError)
-                if waited_s > (_REFUSED_S if refused else patience_s):
+                if waited_s > (_REFUSED_S if refused else limit_s):
                     self._listener.on_orphaned(
                         f"{self._hello.worker} could not reach {where} for {waited_s:.0f} s "
                         f"({error.strerror or error})"
@@ -155,26 +157,26 @@ class SocketLink:
                 self._closed.wait(_RETRY_PAUSE_S)
         return None
 
-    def _converse(self, connection: Connection) -> None:
+    def _communicate(self, connection: Connection) -> None:
         with self._lock:
             self._connection = connection
             try:
-                connection.send(replace(self._hello, session=self._standing))
+                connection.send(replace(self._hello, session=self._session_state))
             except ValueError as error:
                 self._closed.set()
                 self._listener.on_orphaned(f"{self._hello.worker} cannot say hello: {error}")
-        beat_at = time.monotonic()
+        heartbeat_at = time.monotonic()
         while not self._closed.is_set():
-            for message in connection.receive(beat_at - time.monotonic()):
+            for message in connection.receive(heartbeat_at - time.monotonic()):
                 with self._lock:
-                    self._standing = session_state.after(self._standing, message)
+                    self._session_state = session_state.after(self._session_state, message)
                 if isinstance(message, m.Finish | m.Dismiss):
                     self._closed.set()
                 self._listener.on_message(message)
             now = time.monotonic()
             if now > connection.heard_at + self._settings.heartbeat_timeout:
                 return
-            if now >= beat_at:
-                beat_at = now + self._settings.heartbeat_interval_s
+            if now >= heartbeat_at:
+                heartbeat_at = now + self._settings.heartbeat_interval_s
                 self.send(m.Heartbeat())
                 self._listener.on_heartbeat()

@@ -1,4 +1,4 @@
-"""Values on a pipe that needs no authentication, or has had it."""
+"""Length-prefixed msgpack values, for a pipe or a connection that is already trusted."""
 
 import struct
 from typing import IO, Any

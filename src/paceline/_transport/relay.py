@@ -1,8 +1,4 @@
-"""Stands in for the coordinator on another host.
-
-Its workers dial loopback, as local workers do, and it carries each connection on under TLS. Their
-tensors it sums first, so that the host uploads one model however many workers it has.
-"""
+"""Stands in for the coordinator on another host."""
 
 import asyncio
 import contextlib
@@ -34,6 +30,11 @@ _CONNECT_S = 5.0
 
 
 class Relay:
+    """Forwards the connections of this host's workers from loopback to the gateway, under TLS.
+
+    It sums their tensors first, so that the host uploads one model however many workers it has.
+    """
+
     def __init__(self, candidates: Sequence[Address | str], secret: bytes) -> None:
         """Takes the first address at which the coordinator answers, or raises `RunFailed`.
 
@@ -41,28 +42,27 @@ class Relay:
         """
         self._secret = secret
         self._context = tls.client_context()
-        self._background = Background("paceline-relay")
+        self._loop = Background("paceline-relay")
         self._listeners: list[socket.socket] = []
         try:
-            self._address, self.route = self._background.call(self._choose(candidates))
+            self._address, self.route = self._loop.call(self._choose(candidates))
         except BaseException:
             self.close()
             raise
         self._hub = Hub(self._dial)
-        self._porter = Porter()
-        for serve in (self._carry_control, self._run_errand):
-            self._listeners.append(socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN))
-            self._background.start(self._porter.accept(self._listeners[-1], serve))
+        control, requests = self._listeners = [_listen(), _listen()]
+        self._loop.start(Porter().accept(control, self._forward_control))
+        self._loop.start(Porter().serve(requests, secret, self._route))
 
     def endpoint(self, flags: Mapping[str, str]) -> Endpoint:
-        """For this host's workers."""
+        """Where this host's workers find the run."""
         port, request_port = (listener.getsockname()[1] for listener in self._listeners)
         return Endpoint(
             "127.0.0.1", port, self._secret, dict(flags), request_port, str(self._address)
         )
 
     def close(self) -> None:
-        self._background.close()
+        self._loop.close()
         for listener in self._listeners:
             listener.close()
 
@@ -75,11 +75,11 @@ class Relay:
                 failures.append(f"{address} ({_why(error)})")
                 continue
             with contextlib.closing(link):
-                site = secrets.token_hex(8)
+                relay_id = secrets.token_hex(8)
                 if isinstance(address, str):
-                    return address, Route(relay=site, tunnel=True)
+                    return address, Route(relay=relay_id, tunnel=True)
                 ours, theirs = (link.writer.get_extra_info(k)[0] for k in ("sockname", "peername"))
-                return address, Route(relay=site, address=ours, reached=theirs)
+                return address, Route(relay=relay_id, address=ours, reached=theirs)
         raise RunFailed(f"cannot reach the coordinator at {' or '.join(failures)}")
 
     async def _connect(self, address: Address | str) -> Stream:
@@ -103,31 +103,31 @@ class Relay:
             raise
         return link
 
-    async def _dial(self, errand: Request) -> Stream:
+    async def _dial(self, request: Request) -> Stream:
         link = await self._connect(self._address)
-        await link.say(errand)
+        await link.say(request)
         return link
 
-    async def _carry_control(self, sock: socket.socket) -> None:
+    async def _forward_control(self, sock: socket.socket) -> None:
         """The link has its own handshake with the coordinator, so it needs none here."""
         with contextlib.closing(await stream_on(sock)) as link:
             tune(sock)
-            await self._carry(link, RelayedControl())
+            await self._forward(link, RelayedControl())
 
-    async def _run_errand(self, sock: socket.socket) -> None:
-        with contextlib.closing(await stream_on(sock)) as link:
-            tune(sock)
-            with self._porter.stranger():
-                await link.challenge(self._secret)
-            errand = await link.hear(Request)
-            if isinstance(errand, JoinHub):
-                await self._hub.attach(link, errand)
-            else:
-                await self._carry(link, errand)
+    async def _route(self, link: Stream) -> None:
+        request = await link.hear(Request)
+        if isinstance(request, JoinHub):
+            await self._hub.attach(link, request)
+        else:
+            await self._forward(link, request)
 
-    async def _carry(self, link: Stream, errand: Request) -> None:
-        with contextlib.closing(await self._dial(errand)) as upstream:
+    async def _forward(self, link: Stream, request: Request) -> None:
+        with contextlib.closing(await self._dial(request)) as upstream:
             await splice(link, upstream)
+
+
+def _listen() -> socket.socket:
+    return socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
 
 
 def _why(error: BaseException) -> str:

@@ -1,8 +1,7 @@
 """The coordinator's process.
 
-Its launcher writes a `CoordinatorConfig` and then events to its standard input, and reads
-records from its
-standard output, with `None` between them as a sign of life.
+Its launcher writes a `CoordinatorConfig` and then events to its standard input. It reads records
+from its standard output, with `None` between them as a sign of life.
 """
 
 import asyncio
@@ -15,173 +14,143 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from typing import IO, Any, cast
 
 from paceline._coordinator import events as e
 from paceline._coordinator.core import Coordinator
 from paceline._protocol.configs import CoordinatorConfig
 from paceline._protocol.errors import FAILED_STATUS, PeerError, signal_status
-from paceline._protocol.messages import ToCoordinator, ToWorker
+from paceline._protocol.messages import ToWorker
 from paceline._protocol.records import Record, Round, Telemetry
 from paceline._transport import frames, pipe
 from paceline._transport.checkpoint_server import CheckpointServer
 from paceline._transport.gateway import Gateway
 from paceline._transport.shell import CoordinatorShell
-from paceline._transport.streams import HANDSHAKE_S, MAX_STRANGERS
+from paceline._transport.streams import Porter, Stream
 
 FromLauncher = e.Exited | e.Halt | e.RaiseAlert
 
 _TICK_S = 0.1
-_LAST_WORDS_S = 2.0
+_SHUTDOWN_S = 2.0
+_LINGER_S = 10.0
 _MAX_UNSENT_BYTES = 2 * frames.MAX_FRAME_BYTES
 _MAX_UNREAD_RECORDS = 10_000
 
 
-class _Connection(asyncio.Protocol):
-    def __init__(self, server: "Server", link: int, secret: bytes) -> None:
-        self._server = server
-        self._link = link
-        self._handshake = frames.CoordinatorHandshake(secret)
-        self._response = b""
-        self._channel: frames.Channel[ToCoordinator] | None = None
+class _ControlLink(asyncio.Protocol):
+    """The coordinator's end of a control link, after the handshake.
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self._socket = transport.get_extra_info("socket")
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._deadline = asyncio.get_running_loop().call_later(HANDSHAKE_S, self.close)
-        self._transport.write(self._handshake.challenge)
-        self._server.meet(self._link, self)
+    It takes the transport over from the stream, which would wake a task for each message. No
+    frame is lost by that, because a client sends none before it has read the handshake's end.
+    """
+
+    def __init__(self, stream: Stream, link: int, handle: Callable[[e.Event], None]) -> None:
+        self.closed = asyncio.Event()
+        self._link = link
+        self._handle = handle
+        self._stream = stream
+        self._transport = cast(asyncio.Transport, stream.writer.transport)
+        self._transport.set_protocol(self)
 
     def data_received(self, data: bytes) -> None:
         try:
-            if self._channel is None:
-                data = self._shake_hands(data)
-            for message in self._channel.unpack(data) if self._channel else ():
-                self._server.handle(e.Received(self._link, message))
+            for message in self._stream.channel.unpack(data):
+                self._handle(e.Received(self._link, message))
         except PeerError as error:
-            if isinstance(error, frames.Refused):
-                self._transport.write(error.reply)
             self.close()
             host = (self._transport.get_extra_info("peername") or ["an unknown address"])[0]
-            self._server.handle(
-                e.RaiseAlert("refused", f"dropped a connection from {host}: {error}")
-            )
+            self._handle(e.RaiseAlert("refused", f"dropped a connection from {host}: {error}"))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._deadline.cancel()
-        self._server.forget(self._link)
+        self.closed.set()
+        self._handle(e.Closed(self._link))
 
     def send(self, message: ToWorker) -> bool:
         """False if the worker is there, and yet the message cannot be delivered."""
-        assert self._channel is not None
         if self._transport.is_closing():
             return True
         with contextlib.suppress(ValueError):
             if self._transport.get_write_buffer_size() < _MAX_UNSENT_BYTES:
-                self._transport.write(self._channel.pack(message))
+                self._transport.write(self._stream.channel.pack(message))
                 return True
         self._transport.abort()
         return False
 
     def close(self) -> None:
-        self._transport.close()
-        # A frozen peer never takes what is left to send.
-        self._deadline = asyncio.get_running_loop().call_later(HANDSHAKE_S, self._transport.abort)
-
-    def _shake_hands(self, data: bytes) -> bytes:
-        """Return whatever follows the handshake."""
-        missing = frames.RESPONSE_BYTES - len(self._response)
-        self._response += data[:missing]
-        if len(self._response) == frames.RESPONSE_BYTES:
-            verdict, self._channel = self._handshake.accept(self._response)
-            self._transport.write(verdict)
-            self._deadline.cancel()
-            self._server.trust(self._link)
-        return data[missing:]
+        self._stream.close(_LINGER_S)
 
 
 class Server:
-    def __init__(self, brief: CoordinatorConfig, output: IO[bytes]) -> None:
-        self._brief = brief
-        self._links = itertools.count()
-        self._strangers: dict[int, _Connection] = {}
-        self._trusted: dict[int, _Connection] = {}
+    """Connects the coordinator's shell to the control port, the gateway and the launcher."""
+
+    def __init__(self, config: CoordinatorConfig, output: IO[bytes]) -> None:
+        self._config = config
+        self._link_ids = itertools.count()
+        self._links: dict[int, _ControlLink] = {}
         self._launcher_is_gone = False
         self._unread: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
-        self._station = CoordinatorShell(
-            Coordinator(brief.muster),
-            brief.script,
+        self._shell = CoordinatorShell(
+            Coordinator(config.muster),
+            config.script,
             self._publish,
-            endpoint=brief.endpoint,
-            public=brief.public_fd is not None,
-            folder=brief.folder,
-            dashboard=brief.dashboard,
+            endpoint=config.endpoint,
+            public=config.public_fd is not None,
+            folder=config.folder,
+            dashboard=config.dashboard,
         )
         threading.Thread(target=self._write_records, args=(output,), daemon=True).start()
 
-    async def serve(self, orders: IO[bytes]) -> None:
-        loop = asyncio.get_running_loop()
-        loop.set_exception_handler(_crash)
-        threading.Thread(target=self._read_orders, args=(orders, loop), daemon=True).start()
-        self._open_the_gate(loop)
-        await loop.create_server(
-            lambda: _Connection(self, next(self._links), self._brief.endpoint.secret),
-            sock=socket.socket(fileno=self._brief.control_fd),
-            backlog=socket.SOMAXCONN,
-        )
-        while not self._launcher_is_gone or (self._trusted and not self._station.ended):
-            self.handle(e.Tick())
-            self._publish(None)
-            await asyncio.sleep(_TICK_S)
-        # Workers hang up when they have read the verdict. Leaving first could cut it off.
-        deadline = loop.time() + _LAST_WORDS_S
-        while self._trusted and loop.time() < deadline:
-            await asyncio.sleep(_TICK_S / 10)
-        self._station.close()
+    async def serve(self, events: IO[bytes]) -> None:
+        config, loop = self._config, asyncio.get_running_loop()
 
-    def handle(self, event: e.Event) -> None:
-        undelivered = []
-        for effect in self._station.handle(event):
-            if (connection := self._trusted.get(effect.link)) is None:
-                continue
-            if isinstance(effect, e.Hangup):
-                connection.close()
-            elif not connection.send(effect.message):
-                undelivered.append(e.Undelivered(effect.link, type(effect.message).__name__))
-        for failure in undelivered:
-            self.handle(failure)
-
-    def meet(self, link: int, connection: _Connection) -> None:
-        self._strangers[link] = connection
-        if len(self._strangers) > MAX_STRANGERS:
-            self._strangers.pop(next(iter(self._strangers))).close()
-
-    def trust(self, link: int) -> None:
-        if connection := self._strangers.pop(link, None):
-            self._trusted[link] = connection
-
-    def forget(self, link: int) -> None:
-        self._strangers.pop(link, None)
-        if self._trusted.pop(link, None):
-            self.handle(e.Closed(link))
-
-    def _open_the_gate(self, loop: asyncio.AbstractEventLoop) -> None:
         def refused(text: str) -> None:
-            loop.call_soon_threadsafe(self.handle, e.RaiseAlert("refused", text))
+            loop.call_soon_threadsafe(self._handle, e.RaiseAlert("refused", text))
 
-        brief = self._brief
-        self._gate = Gateway(
-            brief.endpoint,
-            CheckpointServer(brief.script, lambda: self._station.folder),
-            local=socket.socket(fileno=brief.request_fd),
-            public=None if brief.public_fd is None else socket.socket(fileno=brief.public_fd),
+        loop.set_exception_handler(_crash)
+        threading.Thread(target=self._read_events, args=(events, loop), daemon=True).start()
+        self._gateway = Gateway(
+            config.endpoint,
+            CheckpointServer(config.script, lambda: self._shell.folder),
+            local=socket.socket(fileno=config.request_fd),
+            public=None if config.public_fd is None else socket.socket(fileno=config.public_fd),
             refused=refused,
         )
+        control = socket.socket(fileno=config.control_fd)
+        self._accepting = asyncio.create_task(
+            Porter().serve(control, config.endpoint.secret, self._serve_link, refused=refused)
+        )
+        while not self._launcher_is_gone or (self._links and not self._shell.ended):
+            self._handle(e.Tick())
+            self._publish(None)
+            await asyncio.sleep(_TICK_S)
+        # Workers hang up when they have read the outcome. Leaving first could cut it off.
+        deadline = loop.time() + _SHUTDOWN_S
+        while self._links and loop.time() < deadline:
+            await asyncio.sleep(_TICK_S / 10)
+        self._shell.close()
+
+    async def _serve_link(self, stream: Stream) -> None:
+        link = next(self._link_ids)
+        self._links[link] = _ControlLink(stream, link, self._handle)
+        await self._links[link].closed.wait()
+        del self._links[link]
+
+    def _handle(self, event: e.Event) -> None:
+        undelivered = []
+        for effect in self._shell.handle(event):
+            if (link := self._links.get(effect.link)) is None:
+                continue
+            if isinstance(effect, e.Hangup):
+                link.close()
+            elif not link.send(effect.message):
+                undelivered.append(e.Undelivered(effect.link, type(effect.message).__name__))
+        for failure in undelivered:
+            self._handle(failure)
 
     def _publish(self, record: Record | None) -> None:
         # A launcher that is suspended must not hold up the run. The log misses nothing.
-        # It can do without rounds, vitals and signs of life, but acts on the rest.
+        # It can do without rounds, telemetry and signs of life, but acts on the rest.
         backlog = self._unread.qsize()
         if (record is None and backlog) or (
             isinstance(record, Round | Telemetry) and backlog > _MAX_UNREAD_RECORDS
@@ -194,19 +163,19 @@ class Server:
             while True:
                 pipe.write(output, self._unread.get())
 
-    def _read_orders(self, orders: IO[bytes], loop: asyncio.AbstractEventLoop) -> None:
+    def _read_events(self, events: IO[bytes], loop: asyncio.AbstractEventLoop) -> None:
         with contextlib.suppress(EOFError):
             while True:
-                loop.call_soon_threadsafe(self.handle, pipe.read(orders, FromLauncher))
+                loop.call_soon_threadsafe(self._handle, pipe.read(events, FromLauncher))
         loop.call_soon_threadsafe(self._lose_launcher)
 
     def _lose_launcher(self) -> None:
         self._launcher_is_gone = True
-        self.handle(e.Halt(signal_status(signal.SIGHUP), "the launcher is gone"))
+        self._handle(e.Halt(signal_status(signal.SIGHUP), "the launcher is gone"))
 
 
 def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """After a bug, no state can be trusted. A new coordinator starts clean from the workers."""
+    """Exit after a bug, when no state can be trusted. The next coordinator asks the workers."""
     error = context.get("exception")
     if error is None or isinstance(error, OSError):
         return
@@ -218,8 +187,8 @@ def main() -> None:
     # A scheduler signals every process of a job. The workers need this one to commit and save.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    brief = pipe.read(sys.stdin.buffer, CoordinatorConfig)
-    asyncio.run(Server(brief, sys.stdout.buffer).serve(sys.stdin.buffer))
+    config = pipe.read(sys.stdin.buffer, CoordinatorConfig)
+    asyncio.run(Server(config, sys.stdout.buffer).serve(sys.stdin.buffer))
     os._exit(0)  # The threads are blocked on the pipes, which would trip an orderly exit.
 
 

@@ -1,11 +1,12 @@
-"""What the relay and the gate do with asyncio's streams, and the thread that they do it on."""
+"""Accepts, authenticates and joins connections under asyncio, on a thread of its own if need be."""
 
 import asyncio
 import contextlib
 import socket
+import ssl
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,15 +20,18 @@ HANDSHAKE_S = 10.0
 # All that a link can do wrong. A timeout and a TLS error are both an `OSError`.
 BROKEN = (OSError, EOFError, PeerError)
 
-MAX_STRANGERS = 256
+_MAX_UNAUTHENTICATED = 256
 
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Stream:
+    """Both directions of one connection."""
+
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
+    channel: frames.Channel[Any] = field(init=False)  # Once the handshake has succeeded.
 
     async def send(self, data: bytes | memoryview) -> None:
         self.writer.write(data)
@@ -46,22 +50,20 @@ class Stream:
             raise PeerError(f"it sent no valid message: {error}") from None
 
     async def prove(self, secret: bytes, binding: bytes = b"") -> None:
-        """The handshake, from the side that dialled."""
-        challenge = await self.reader.readexactly(frames.CHALLENGE_BYTES)
-        handshake = frames.WorkerHandshake(secret, challenge, binding)
-        await self.send(handshake.response)
-        handshake.finish(await self.reader.readexactly(frames.VERDICT_BYTES))
+        await self.shake_hands(frames.client_handshake(secret, binding))
 
     async def challenge(self, secret: bytes, binding: bytes = b"") -> None:
-        """The handshake, from the side that listened."""
-        handshake = frames.CoordinatorHandshake(secret, binding)
-        await self.send(handshake.challenge)
+        await self.shake_hands(frames.server_handshake(secret, binding))
+
+    async def shake_hands(self, handshake: frames.Handshake[Any]) -> None:
+        """Drive either side of the handshake. It does not yield to the loop after its last read."""
+        outgoing, count = next(handshake)
         try:
-            verdict, _ = handshake.accept(await self.reader.readexactly(frames.RESPONSE_BYTES))
-        except frames.Refused as refusal:
-            await self.send(refusal.reply)
-            raise
-        await self.send(verdict)
+            while True:
+                self.writer.write(outgoing)
+                outgoing, count = handshake.send(await self.reader.readexactly(count))
+        except StopIteration as done:
+            self.channel = done.value
 
     def close(self, linger_s: float = 30.0) -> None:
         """What is unsent still goes out, unless the peer is frozen and takes none of it in time."""
@@ -77,7 +79,7 @@ class Stream:
 
 
 async def stream_on(sock: socket.socket, **tls: Any) -> Stream:
-    """For a socket that was accepted."""
+    """Wrap a socket that was accepted."""
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(CHUNK_BYTES)
     protocol = asyncio.StreamReaderProtocol(reader)
     transport, _ = await loop.connect_accepted_socket(lambda: protocol, sock, **tls)
@@ -85,7 +87,7 @@ async def stream_on(sock: socket.socket, **tls: Any) -> Stream:
 
 
 def tune(sock: Any) -> None:
-    """A NAT forgets a quiet connection, and a host that loses power closes none."""
+    """Send at once, and probe: a NAT forgets a quiet connection, and a dead host closes none."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):
@@ -103,14 +105,9 @@ async def splice(one: Stream, other: Stream) -> None:
     await first_of(copy(one, other), copy(other, one))
 
 
-async def first_of(*jobs: Coroutine[Any, Any, None]) -> None:
-    """Run them until one ends, or its link breaks."""
-
-    async def until_broken(job: Coroutine[Any, Any, None]) -> None:
-        with contextlib.suppress(*BROKEN):
-            await job
-
-    tasks = [asyncio.create_task(until_broken(job)) for job in jobs]
+async def first_of(*jobs: Awaitable[object]) -> None:
+    """Run the jobs until one ends, or its link breaks."""
+    tasks = [asyncio.create_task(_until_broken(job)) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
@@ -121,15 +118,52 @@ async def first_of(*jobs: Coroutine[Any, Any, None]) -> None:
 
 
 class Porter:
-    """Accepts connections. Those that have proved nothing yet are few, and not for long."""
+    """Accepts connections, and limits how many may be in their handshake, and for how long."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
-        self._strangers: dict[asyncio.Task[Any], None] = {}  # Oldest first.
+        self._unauthenticated: dict[asyncio.Task[Any], None] = {}  # Oldest first.
+
+    async def serve(
+        self,
+        listener: socket.socket,
+        secret: bytes,
+        handle: Callable[[Stream], Awaitable[None]],
+        *,
+        identity: tuple[ssl.SSLContext, bytes] | None = None,
+        refused: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        """Give `handle` each connection that proves the secret, and close it afterwards.
+
+        With an `identity` from `tls.server_context`, connections are under TLS.
+        """
+        context, binding = identity or (None, b"")
+
+        async def authenticate(sock: socket.socket) -> None:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(sock)
+                host = sock.getpeername()[0].removeprefix("::ffff:")
+                tune(sock)
+                try:
+                    with self.stranger():
+                        if context:
+                            await _readable(sock)  # An idle peer gets no TLS buffers.
+                        stack.pop_all()  # From here on the transport owns the socket.
+                        link = await stream_on(sock, ssl=context)
+                        stack.callback(link.close)
+                        await link.challenge(secret, binding)
+                except (PeerError, ssl.SSLError) as error:
+                    why = "it does not speak TLS 1.3" if isinstance(error, ssl.SSLError) else error
+                    refused(f"dropped a connection from {host}: {why}")
+                    return
+                await handle(link)
+
+        await self.accept(listener, authenticate)
 
     async def accept(
-        self, listener: socket.socket, serve: Callable[[socket.socket], Awaitable[None]]
+        self, listener: socket.socket, handle: Callable[[socket.socket], Awaitable[None]]
     ) -> None:
+        """Give `handle` each socket as it is, in a task of its own."""
         listener.setblocking(False)
         while True:
             try:
@@ -137,33 +171,40 @@ class Porter:
             except OSError:  # Out of descriptors, or the peer has gone already.
                 await asyncio.sleep(0.1)
                 continue
-            task = asyncio.create_task(self._serve(sock, serve))
+            task = asyncio.create_task(_until_broken(handle(sock)))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             await asyncio.sleep(0)  # A flood must not keep the others from running.
 
     @contextlib.contextmanager
     def stranger(self) -> Iterator[None]:
-        """Around a handshake. The oldest is cancelled to make room for a new one."""
+        """Cancel this task if its handshake is late, or is the oldest of too many."""
         task = asyncio.current_task()
         assert task is not None
-        self._strangers[task] = None
-        if len(self._strangers) > MAX_STRANGERS:
-            del self._strangers[oldest := next(iter(self._strangers))]
+        self._unauthenticated[task] = None
+        if len(self._unauthenticated) > _MAX_UNAUTHENTICATED:
+            del self._unauthenticated[oldest := next(iter(self._unauthenticated))]
             oldest.cancel()
         deadline = asyncio.get_running_loop().call_later(HANDSHAKE_S, task.cancel)
         try:
             yield
         finally:
             deadline.cancel()
-            self._strangers.pop(task, None)
+            self._unauthenticated.pop(task, None)
 
-    @staticmethod
-    async def _serve(
-        sock: socket.socket, serve: Callable[[socket.socket], Awaitable[None]]
-    ) -> None:
-        with contextlib.suppress(*BROKEN):
-            await serve(sock)
+
+async def _readable(sock: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(sock)
+
+
+async def _until_broken(job: Awaitable[object]) -> None:
+    with contextlib.suppress(*BROKEN):
+        await job
 
 
 class Background:

@@ -20,7 +20,7 @@ def client_context() -> ssl.SSLContext:
 
 
 def server_context() -> tuple[ssl.SSLContext, bytes]:
-    """With a new certificate, and the binding that a client will find for it."""
+    """A context with a new certificate, and the binding that a client will compute for it."""
     # Only a coordinator that listens beyond loopback should pay for this import.
     from cryptography import x509
     from cryptography.hazmat.primitives import serialization as forms
