@@ -1,6 +1,7 @@
 """The manual's code runs, its commands parse, and what it quotes and links to exists."""
 
 import ast
+import json
 import math
 import re
 import shlex
@@ -19,7 +20,9 @@ from paceline._cli.app import app
 from paceline._launch import launcher
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+README, DOCS = ROOT / "README.md", ROOT / "docs"
+MANUAL = [README, *sorted(DOCS.rglob("*.md"))]
+PAGES = {path: path.read_text() for path in [*MANUAL, *ROOT.glob("CONTRIBUTING.md")]}
 COMMANDS = typer.main.get_command(app).commands
 
 
@@ -29,6 +32,14 @@ def blocks(language):
         for path, text in PAGES.items()
         for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S))
     ]
+
+
+def messages_in(page):
+    """The first code span of each cell under a table's heading "Message"."""
+    for table in re.findall(r"(?:^\|.*\n)+", PAGES[page], re.M):
+        heading, _, *rows = (line.split("|") for line in table.splitlines())
+        if " Message " in heading:
+            yield from (row[heading.index(" Message ")].split("`")[1] for row in rows)
 
 
 class Launched(Exception):
@@ -82,6 +93,8 @@ def test_a_python_sample_runs(code, monkeypatch):
         raise Launched(request.script)
 
     monkeypatch.setattr(launcher, "run", launch)
+    # The tutorial trains for long enough that a reader can join it, which a test need not.
+    code = code.replace("200_000", "200")
     names = surroundings(code)
     if "paceline.launch(" in code:
         with pytest.raises(Launched, match=r"train\.py"):
@@ -104,7 +117,7 @@ def test_a_python_sample_runs(code, monkeypatch):
 
 @pytest.mark.parametrize("code", blocks("sh"))
 def test_the_commands_in_a_shell_sample_parse(code):
-    for line in code.splitlines():
+    for line in code.replace("\\\n", " ").splitlines():
         words = shlex.split(line, comments=True)
         words = words[words.index("--") + 1 :] if words[:2] == ["ray", "job"] else words
         if words[:1] == ["paceline"]:
@@ -112,8 +125,20 @@ def test_the_commands_in_a_shell_sample_parse(code):
             assert context.params.get("script", "train.py") == "train.py"
 
 
+@pytest.mark.parametrize("code", blocks("yaml"))
+def test_a_cluster_file_sample_loads(code):
+    Path("cluster.yml").write_text(code)
+
+    assert len(paceline.Cluster.load("cluster.yml").hosts) > 1
+
+
+@pytest.mark.parametrize("code", blocks("json"))
+def test_a_json_sample_parses(code):
+    assert json.loads(code)
+
+
 def test_every_flag_and_argument_is_in_the_manual():
-    manual = "\n".join(PAGES.values())
+    manual = "\n".join(PAGES[path] for path in MANUAL)
     flags = {flag for each in COMMANDS.values() for p in each.params for flag in p.opts}
     as_settings = {flag for flag in flags if f"| `{flag[2:].replace('-', '_')}` |" in manual}
     assert [f for f in flags - as_settings if f.startswith("-") and f not in manual] == []
@@ -123,13 +148,16 @@ def test_every_flag_and_argument_is_in_the_manual():
         assert [name for name in names if not re.search(rf"`{name}[`=(]", manual)] == []
 
 
-def test_each_message_in_the_troubleshooting_page_is_in_the_source():
+@pytest.mark.parametrize(
+    ("page", "least"), [("how-to/troubleshooting.md", 30), ("explanation/guarantees.md", 10)]
+)
+def test_each_quoted_message_is_in_the_source(page, least):
     trees = (ast.parse(path.read_text()) for path in ROOT.glob("src/**/*.py"))
     nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
     texts = "\n".join(node.value for node in nodes if isinstance(node.value, str))
-    quoted = re.findall(r"^\| `(.+?)` \|", PAGES[ROOT / "docs/troubleshooting.md"], re.M)
+    quoted = list(messages_in(DOCS / page))
 
-    assert len(quoted) > 20 and [part for part in quoted if part not in texts] == []
+    assert len(quoted) >= least and [part for part in quoted if part not in texts] == []
 
 
 def test_every_link_leads_somewhere():
@@ -142,3 +170,18 @@ def test_every_link_leads_somewhere():
             page = (path.parent / target).resolve() if target else path
             assert page.exists(), f"{path.name} links to {target}"
             assert not anchor or anchor in anchors(PAGES[page]), f"{path.name}: {target}#{anchor}"
+
+
+def test_the_readme_links_to_every_page():
+    unlisted = [page for page in MANUAL if f"]({page.relative_to(ROOT)})" not in PAGES[README]]
+
+    assert unlisted == [README]
+
+
+def test_each_benchmark_that_the_manual_names_exists():
+    page = PAGES[DOCS / "reference/benchmarks.md"]
+    names = re.findall(r"Case\s`(\w+)`", page) + re.findall(r"^\| `(\w+)` \|", page, re.M)
+    names += re.findall(r"benchmarks/(\w+)\.py", page)
+    files = {path.stem for path in ROOT.glob("benchmarks/**/*.py")}
+
+    assert len(set(names)) > 10 and set(names) - files == set()
