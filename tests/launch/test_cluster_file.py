@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from paceline import UsageError
-from paceline._launch.cluster import source
+from paceline._launch.cluster import document
 from paceline._launch.cluster.spec import Cluster, Coordinator, Host, Ssh, where
 
 FORMAT_1 = Path(__file__).parent.parent / "formats/cluster-1"
@@ -366,7 +366,7 @@ def test_a_pipe_is_read_to_its_end():
 
 
 def test_a_pipe_that_nobody_writes_does_not_hang(monkeypatch):
-    monkeypatch.setattr(source, "READ_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(document, "READ_TIMEOUT_S", 0.05)
     os.mkfifo("pipe")
 
     with pytest.raises(UsageError, match="did not end"):

@@ -1,1 +1,1 @@
-"""Which hosts a run has and how to reach them, from a file or from Python. It contacts nobody."""
+"""Describes a run's hosts and how to reach them, from a cluster file or from Python."""

@@ -1,4 +1,4 @@
-"""One rule for each kind of value. It takes a file's text or a Python value, and normalises it."""
+"""Checks and normalises each kind of value in a cluster, given as text or as a Python value."""
 
 import ipaddress
 import numbers
@@ -10,34 +10,34 @@ from pathlib import Path
 from typing import Literal
 
 from paceline._launch.cluster.document import Null
-from paceline._launch.cluster.fields import FieldError, clipped, inside, quoted, wrong
+from paceline._launch.cluster.errors import FieldError, clipped, in_field, invalid, quoted
 
 MAX_DEVICES = 1024
 MAX_OPTIONS = 1024
 
-_MOST_NAME_CHARACTERS = 255
-_OWNED_PREFIX = "PACELINE_"
-_OWNED = {
+_MAX_NAME_CHARACTERS = 255
+_RESERVED_PREFIX = "PACELINE_"
+_RESERVED = {
     "CUDA_VISIBLE_DEVICES": "choose GPUs with the host's devices key, as in devices: [0, 1]",
     "CUDA_DEVICE_ORDER": "remove it, and choose GPUs with the host's devices key",
 }
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def absent(value: object) -> bool:
+def is_empty(value: object) -> bool:
     return value is None or isinstance(value, Null) or (isinstance(value, str) and not value)
 
 
-def listed(value: object, what: str, most: int) -> list[object]:
-    """One value stands for a list of one."""
+def as_list(value: object, what: str, limit: int) -> list[object]:
+    """The items of a list. A single value counts as a list of one."""
     if isinstance(value, Mapping):
-        raise wrong(value, f"a list of {what}")
-    if absent(value):
+        raise invalid(value, f"a list of {what}")
+    if is_empty(value):
         return []
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
         return [value]
-    if len(items := list(islice(value, most + 1))) > most:
-        raise FieldError(f"lists more than {most:,} {what}, which is the limit")
+    if len(items := list(islice(value, limit + 1))) > limit:
+        raise FieldError(f"lists more than {limit:,} {what}, which is the limit")
     return items
 
 
@@ -51,21 +51,21 @@ def whole_number(value: object) -> int | None:
 
 
 def port(value: object) -> int | None:
-    if absent(value):
+    if is_empty(value):
         return None
     number = whole_number(value)
     if number is None or not 1 <= number <= 65535:
-        raise wrong(value, "a port from 1 to 65535; leave it out for the default")
+        raise invalid(value, "a port from 1 to 65535; leave it out for the default")
     return number
 
 
-def switch(value: object) -> bool:
+def boolean(value: object) -> bool:
     word = str(value).strip().lower() if isinstance(value, str | int) else None
     if word in ("true", "yes", "on", "1"):
         return True
-    if absent(value) or word in ("false", "no", "off", "0"):
+    if is_empty(value) or word in ("false", "no", "off", "0"):
         return False
-    raise wrong(value, "true or false")
+    raise invalid(value, "true or false")
 
 
 def destination(value: object) -> str:
@@ -73,46 +73,46 @@ def destination(value: object) -> str:
     text = _name(value, "a host name or address", ".+:%@")
     user, at, machine = text.rpartition("@")
     if (at and not re.fullmatch(r"[\w.+@-]+", user)) or machine[:1] in ("", "-"):
-        raise wrong(text, "a name or user@name, neither of which begins with '-'")
+        raise invalid(text, "a name or user@name, neither of which begins with '-'")
     if re.search("[:%]", machine):
         try:
             ipaddress.IPv6Address(machine)
         except ValueError:
             hint = "a port has a key of its own, and YAML needs a space after a key's colon"
-            raise wrong(text, f"a host name or address; {hint}") from None
+            raise invalid(text, f"a host name or address; {hint}") from None
     return text
 
 
 def target(value: object) -> str | None:
-    return None if absent(value) else destination(value)
+    return None if is_empty(value) else destination(value)
 
 
 def address(value: object) -> str | None:
     text = target(value)
     if text is not None and "@" in text:
-        raise wrong(text, "a host name or address, without a user")
+        raise invalid(text, "a host name or address, without a user")
     return text
 
 
 def user(value: object) -> str | None:
-    return None if absent(value) else _name(value, "a user name", ".+@")
+    return None if is_empty(value) else _name(value, "a user name", ".+@")
 
 
 def interface(value: object) -> str | None:
-    return None if absent(value) else _name(value, "one network interface, such as eth0", ".:")
+    return None if is_empty(value) else _name(value, "one network interface, such as eth0", ".:")
 
 
 def path(value: object) -> str | None:
-    if absent(value):
+    if is_empty(value):
         return None
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or _CONTROL.search(text):
-        raise wrong(text, "a path, on one line and without control characters")
+        raise invalid(text, "a path, on one line and without control characters")
     return str(text)
 
 
 def folder(value: object) -> str | None:
-    """YAML reads a bare `~` as no value, but whoever writes it for a folder means home."""
+    """A path. YAML reads a bare `~` as no value, but for a folder it means home."""
     return "~" if isinstance(value, Null) and value == "~" else path(value)
 
 
@@ -126,9 +126,9 @@ def local_path(value: object) -> str | None:
 
 
 def devices(value: object) -> Literal["all"] | tuple[str, ...]:
-    if absent(value):
+    if is_empty(value):
         return "all"
-    items = listed(value.split(",") if isinstance(value, str) else value, "devices", MAX_DEVICES)
+    items = as_list(value.split(",") if isinstance(value, str) else value, "devices", MAX_DEVICES)
     labels = tuple(map(_device, items))
     if labels == ("all",):
         return "all"
@@ -146,37 +146,37 @@ def devices(value: object) -> Literal["all"] | tuple[str, ...]:
 
 def options(value: object) -> tuple[str, ...]:
     found = []
-    for index, item in enumerate(listed(value, "options, each Name=value", MAX_OPTIONS)):
+    for index, item in enumerate(as_list(value, "options, each Name=value", MAX_OPTIONS)):
         if item != "-o":  # Left from a command line, as in [-o, Name=value].
-            with inside(f"[{index}]"):
+            with in_field(f"[{index}]"):
                 found.append(_option(item))
     return tuple(found)
 
 
 def env(value: object) -> dict[str, str]:
-    if absent(value):
+    if is_empty(value):
         return {}
     if not isinstance(value, Mapping):
         # No message quotes a variable's value, which may be a secret.
         raise FieldError("must be a mapping of names to values, as in {OMP_NUM_THREADS: 4}")
     variables = {}
     for name, given in value.items():
-        with inside(clipped(str(name).partition("=")[0])):
+        with in_field(clipped(str(name).partition("=")[0])):
             variables[_variable_name(name)] = _variable_value(given)
     return variables
 
 
 def _name(value: object, what: str, marks: str) -> str:
     """Only what is known to be harmless passes: letters, digits, `_`, `-` and `marks`."""
-    if absent(value) or not isinstance(value, str):
-        raise wrong(value, what + ("; to use it as one, quote it" if value == "null" else ""))
+    if is_empty(value) or not isinstance(value, str):
+        raise invalid(value, what + ("; to use it as one, quote it" if value == "null" else ""))
     if value.startswith("-"):
         raise FieldError(f"is {quoted(value)}, which looks like an option; it must be {what}")
-    if odd := re.search(rf"[^\w{re.escape(marks)}-]", value):
-        found = "white space" if odd[0].isspace() else quoted(odd[0])
+    if bad := re.search(rf"[^\w{re.escape(marks)}-]", value):
+        found = "white space" if bad[0].isspace() else quoted(bad[0])
         raise FieldError(f"is {quoted(value)}, which holds {found}; it must be {what}")
-    if len(value) > _MOST_NAME_CHARACTERS:
-        raise wrong(value, f"{what}, of at most {_MOST_NAME_CHARACTERS} characters")
+    if len(value) > _MAX_NAME_CHARACTERS:
+        raise invalid(value, f"{what}, of at most {_MAX_NAME_CHARACTERS} characters")
     return str(value)
 
 
@@ -189,7 +189,7 @@ def _device(value: object) -> str:
     else:
         index = whole_number(value)
     if index is None:
-        found = "an empty entry" if absent(value) else quoted(value)
+        found = "an empty entry" if is_empty(value) else quoted(value)
         raise FieldError(f"lists {found}, but a device is cpu, cuda:N or a GPU's number")
     return f"cuda:{index}"
 
@@ -197,14 +197,14 @@ def _device(value: object) -> str:
 def _option(value: object) -> str:
     expected = "Name=value as in ssh_config, such as ProxyJump=gateway"
     if not isinstance(value, str):
-        raise wrong(value, expected)
+        raise invalid(value, expected)
     text = value.strip().removeprefix("-o").lstrip()
     match = re.fullmatch(r"([A-Za-z][A-Za-z0-9]*)(?: *= *| +)([^ =].*)", text)
     if not match or _CONTROL.search(text):
-        raise wrong(value, expected)
+        raise invalid(value, expected)
     name, setting = match.groups()
     if " -o" in setting and not name.lower().endswith("command"):
-        raise wrong(value, "one option; give each an entry of its own")
+        raise invalid(value, "one option; give each an entry of its own")
     return f"{name}={setting}"
 
 
@@ -214,11 +214,11 @@ def _variable_name(name: object) -> str:
             "is not written as NAME: value, with a name of letters, digits and _ "
             "that does not begin with a digit"
         )
-    if name in _OWNED:
-        raise FieldError(f"belongs to the launcher; {_OWNED[name]}")
-    if name.startswith(_OWNED_PREFIX):
+    if name in _RESERVED:
+        raise FieldError(f"belongs to the launcher; {_RESERVED[name]}")
+    if name.startswith(_RESERVED_PREFIX):
         raise FieldError(
-            f"belongs to the launcher, as all {_OWNED_PREFIX} names do; "
+            f"belongs to the launcher, as all {_RESERVED_PREFIX} names do; "
             "use a flag of paceline run, or another name"
         )
     return str(name)
@@ -231,7 +231,7 @@ def _variable_value(value: object) -> str:
         value = os.fspath(value)
     if not isinstance(value, str | numbers.Number):
         raise FieldError("must be text or a number; put the value in quotes")
-    if odd := re.search("[\x00\ud800-\udfff]", text := str(value)):
-        found = "NUL" if odd[0] == "\x00" else quoted(odd[0])
+    if bad := re.search("[\x00\ud800-\udfff]", text := str(value)):
+        found = "NUL" if bad[0] == "\x00" else quoted(bad[0])
         raise FieldError(f"holds {found}, which a variable cannot carry; remove it")
     return text

@@ -1,4 +1,4 @@
-"""The cluster as frozen objects, whose fields are the keys of the cluster file.
+"""`Cluster` and its parts: frozen objects whose fields are the keys of the cluster file.
 
 The constructors hold all checks, so a file and Python code obey the same rules. They are written
 out because they accept more types than the fields hold.
@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 from paceline._launch.cluster import rules
-from paceline._launch.cluster.document import parse
-from paceline._launch.cluster.fields import FieldError, Origin, clipped, inside, quoted, wrong
-from paceline._launch.cluster.source import read_text
+from paceline._launch.cluster.document import read
+from paceline._launch.cluster.errors import FieldError, Origin, clipped, in_field, invalid, quoted
 from paceline._protocol.errors import UsageError
 
 FORMAT_VERSION = 1
@@ -25,8 +24,8 @@ _Env = Mapping[str, str | int | float | os.PathLike[str]]
 _Part = TypeVar("_Part", "Cluster", "Coordinator", "Host", "Ssh")
 
 
-def _store(part: object, name: str, rule: Callable[[object], object], given: object) -> None:
-    with inside(name, type(part).__name__):
+def _set_field(part: object, name: str, rule: Callable[[object], object], given: object) -> None:
+    with in_field(name, type(part).__name__):
         object.__setattr__(part, name, rule(given))
 
 
@@ -51,11 +50,11 @@ class Ssh:
         identity_file: _Path | None = None,
         options: Iterable[str] = (),
     ) -> None:
-        _store(self, "target", rules.target, target)
-        _store(self, "port", rules.port, port)
-        _store(self, "user", rules.user, user)
-        _store(self, "identity_file", rules.local_path, identity_file)
-        _store(self, "options", rules.options, options)
+        _set_field(self, "target", rules.target, target)
+        _set_field(self, "port", rules.port, port)
+        _set_field(self, "user", rules.user, user)
+        _set_field(self, "identity_file", rules.local_path, identity_file)
+        _set_field(self, "options", rules.options, options)
 
 
 @dataclass(frozen=True, init=False)
@@ -68,8 +67,8 @@ class Coordinator:
     port: int | None
 
     def __init__(self, host: str | None = None, *, port: int | None = None) -> None:
-        _store(self, "host", rules.address, host)
-        _store(self, "port", rules.port, port)
+        _set_field(self, "host", rules.address, host)
+        _set_field(self, "port", rules.port, port)
 
 
 _DEFAULT_SSH = Ssh()
@@ -103,15 +102,15 @@ class Host:
         ssh: Ssh = _DEFAULT_SSH,
         env: _Env | None = None,
     ) -> None:
-        _store(self, "host", rules.destination, host)
-        _store(self, "devices", rules.devices, devices)
-        _store(self, "path", rules.folder, path)
-        _store(self, "python", rules.path, python)
-        _store(self, "interface", rules.interface, interface)
-        _store(self, "tunnel", rules.switch, tunnel)
-        _store(self, "ssh", lambda given: _build(Ssh, given), ssh)
-        _store(self, "env", rules.env, env)
-        with inside("ssh", "Host"):
+        _set_field(self, "host", rules.destination, host)
+        _set_field(self, "devices", rules.devices, devices)
+        _set_field(self, "path", rules.folder, path)
+        _set_field(self, "python", rules.path, python)
+        _set_field(self, "interface", rules.interface, interface)
+        _set_field(self, "tunnel", rules.boolean, tunnel)
+        _set_field(self, "ssh", lambda given: _build(Ssh, given), ssh)
+        _set_field(self, "env", rules.env, env)
+        with in_field("ssh", "Host"):
             _refuse_two_users(self)
 
 
@@ -132,22 +131,20 @@ class Cluster:
         coordinator: Coordinator = _DEFAULT_COORDINATOR,
         env: _Env | None = None,
     ) -> None:
-        _store(self, "hosts", _hosts, hosts)
-        _store(self, "coordinator", lambda given: _build(Coordinator, given), coordinator)
-        _store(self, "env", rules.env, env)
+        _set_field(self, "hosts", _hosts, hosts)
+        _set_field(self, "coordinator", lambda given: _build(Coordinator, given), coordinator)
+        _set_field(self, "env", rules.env, env)
 
     @classmethod
     def load(cls, path: _Path) -> Self:
         """Read a cluster file, in YAML or JSON. Raises `UsageError` with the line and field."""
         path = os.fspath(path)
-        name = clipped(path, 200) or "''"
-        text = read_text(path, name)
-        document, origin = parse(text, name, must_be_json=path.lower().endswith(".json"))
+        document, origin = read(path, name=clipped(path, 200) or "''")
         try:
             keys = _top_level(document)
             folder = Path(path).absolute().parent
-            with inside("hosts"):
-                keys["hosts"] = [_rooted(host, folder) for host in _hosts(keys["hosts"])]
+            with in_field("hosts"):
+                keys["hosts"] = [_resolve_paths(host, folder) for host in _hosts(keys["hosts"])]
             cluster = cls(**keys)
         except FieldError as error:
             raise UsageError(f"{origin.locate(error.field)} {error.problem}") from None
@@ -164,18 +161,18 @@ def where(cluster: Cluster, field: str) -> str:
 
 def _top_level(document: object) -> dict[str, Any]:
     if not isinstance(document, dict):
-        raise wrong(document, "a mapping that lists the hosts, as in hosts: [box1, box2]")
+        raise invalid(document, "a mapping that lists the hosts, as in hosts: [box1, box2]")
     # The version goes first: a newer format is the better explanation of an unknown key.
-    with inside("version"):
+    with in_field("version"):
         _check_version(document.get("version"))
     _check_keys(document, [*_keys(Cluster), "version"], required="hosts")
     return {key: value for key, value in document.items() if key != "version"}
 
 
 def _check_version(given: object) -> None:
-    version = FORMAT_VERSION if rules.absent(given) else rules.whole_number(given)
+    version = FORMAT_VERSION if rules.is_empty(given) else rules.whole_number(given)
     if not version:
-        raise wrong(given, f"{FORMAT_VERSION}, the version of this file's format")
+        raise invalid(given, f"{FORMAT_VERSION}, the version of this file's format")
     if version > FORMAT_VERSION:
         raise FieldError(
             f"is {version}, but this Paceline reads cluster files up to version {FORMAT_VERSION}; "
@@ -186,9 +183,9 @@ def _check_version(given: object) -> None:
 def _build(kind: type[_Part], given: object) -> _Part:
     if isinstance(given, kind):
         return given
-    keys: Any = {} if rules.absent(given) else given
+    keys: Any = {} if rules.is_empty(given) else given
     if not isinstance(keys, Mapping):
-        raise wrong(given, f"a mapping with keys from {', '.join(_keys(kind))}")
+        raise invalid(given, f"a mapping with keys from {', '.join(_keys(kind))}")
     _check_keys(keys, _keys(kind), required="host" if kind is Host else None)
     return kind(**keys)
 
@@ -220,26 +217,19 @@ def _hosts(given: object) -> tuple[Host, ...]:
     hosts = []
     names: dict[str, int] = {}
     logins: dict[object, int] = {}
-    for index, entry in enumerate(rules.listed(given, "hosts", MAX_HOSTS)):
-        with inside(f"[{index}]"):
-            host = _host(entry)
+    fix = "keep one entry, and list all of its devices there"
+    for index, entry in enumerate(rules.as_list(given, "hosts", MAX_HOSTS)):
+        with in_field(f"[{index}]"):
+            is_name = not isinstance(entry, Host | Mapping)
+            host = Host(rules.destination(entry)) if is_name else _build(Host, entry)
             if (first := names.setdefault(host.host.casefold(), index)) != index:
-                problem = f"names {quoted(host.host)}, as hosts[{first}] does"
-            elif (first := logins.setdefault(_login(host), index)) != index:
-                problem = f"has the same ssh target, port and user as hosts[{first}]"
-            else:
-                hosts.append(host)
-                continue
-            raise FieldError(f"{problem}; keep one entry, and list all of its devices there")
+                raise FieldError(f"names {quoted(host.host)}, as hosts[{first}] does; {fix}")
+            if (first := logins.setdefault(_login(host), index)) != index:
+                raise FieldError(f"has the same ssh target, port and user as hosts[{first}]; {fix}")
+        hosts.append(host)
     if not hosts:
         raise FieldError("is empty; list at least one host, as in hosts: [box1, box2]")
     return tuple(hosts)
-
-
-def _host(entry: object) -> Host:
-    if isinstance(entry, Host | Mapping):
-        return _build(Host, entry)
-    return Host(rules.destination(entry))
 
 
 def _login(host: Host) -> tuple[str, int | None, str | None]:
@@ -248,7 +238,7 @@ def _login(host: Host) -> tuple[str, int | None, str | None]:
 
 
 def _refuse_two_users(host: Host) -> None:
-    """ssh would take one of them, and ignore the other without a word."""
+    """Refuse a host that is given two users: ssh would silently ignore one of them."""
     user = _login(host)[2]
     for key, name in (("host", host.host), ("ssh.target", host.ssh.target or "")):
         if name.rpartition("@")[0] not in ("", user):
@@ -258,7 +248,7 @@ def _refuse_two_users(host: Host) -> None:
             )
 
 
-def _rooted(host: Host, folder: Path) -> Host:
+def _resolve_paths(host: Host, folder: Path) -> Host:
     if host.ssh.identity_file is None:
         return host
     return replace(host, ssh=replace(host.ssh, identity_file=str(folder / host.ssh.identity_file)))
