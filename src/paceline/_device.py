@@ -128,3 +128,30 @@ class QueuedSteps:
 @functools.cache
 def _side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+def gpu_in_use() -> int | None:
+    """The index of the GPU on which this process holds the most memory, if it holds any."""
+    count = torch.cuda.device_count() if gpus_are_initialized() else 0
+    held = {index: torch.cuda.memory_reserved(index) for index in range(count)}
+    return max(held, key=held.__getitem__) if any(held.values()) else None
+
+
+def gpus_are_initialized() -> bool:
+    """Until they are, asking about a GPU would initialise them, which takes time and memory."""
+    return bool(torch.cuda.is_initialized())
+
+
+def gpu_or_host(index: int | None) -> torch.device:
+    return HOST if index is None else torch.device("cuda", index)
+
+
+def gpu_properties(index: int) -> tuple[str, int, str]:
+    """The GPU's name, its memory in bytes, and its UUID."""
+    properties = torch.cuda.get_device_properties(index)
+    return properties.name, properties.total_memory, str(properties.uuid)
+
+
+def reserved_bytes(index: int) -> int:
+    """What this process's torch has taken from the GPU."""
+    return int(torch.cuda.memory_stats_as_nested_dict(index)["reserved_bytes"]["all"]["current"])

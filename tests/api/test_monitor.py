@@ -224,12 +224,12 @@ def test_run_offers_the_same(capsys):
                 run.log(loss=loss, seen=len(x))
             assert run.evaluate(lambda _, x: {"seen": len(x)}, torch.ones(7, 1)) == {"seen": 7}
 
-    story = LogReader(Path("run")).story()
+    summary = LogReader(Path("run")).story()
     assert run.history[0]["seen"] == 200 and run.history[0]["act/absmax"] > 0
     assert run.trend("loss").improving and len(points("run")) > 2
-    assert story.metadata.items() >= {"lr": "0.01", "data.name": "noise"}.items()
-    assert story.model.label == "tiny" and story.model.forward_s > 0
-    assert story.crew.tallies[0].spent.keys() >= {"training", "data", "exchange", "evaluating"}
+    assert summary.metadata.items() >= {"lr": "0.01", "data.name": "noise"}.items()
+    assert summary.model.label == "tiny" and summary.model.forward_s > 0
+    assert summary.workers.by_rank[0].spent.keys() >= {"training", "data", "exchange", "evaluating"}
     assert Path("run/report.html").exists() and "trained on" not in capsys.readouterr().out
     assert not model[1]._forward_hooks
 
@@ -237,15 +237,15 @@ def test_run_offers_the_same(capsys):
 def test_a_wait_for_data_shows_while_it_lasts_and_is_counted_once(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    diary = ActivityTimer("training")
-    diary.fetching_since, now[0] = 1.0, 3.0
-    assert diary.take() == ({"training": 1.0, "data": 2.0},)
+    timer = ActivityTimer("training")
+    timer.fetching_since, now[0] = 1.0, 3.0
+    assert timer.take() == ({"training": 1.0, "data": 2.0},)
 
-    diary.fetching_since, diary.fetched_s, now[0] = None, 3.0, 6.0
+    timer.fetching_since, timer.fetched_s, now[0] = None, 3.0, 6.0
     for activity in ["peers", "exchange"] * 100:
-        diary.turn_to(activity)
+        timer.turn_to(activity)
         now[0] += 0.001
-    first, *rest = diary.take()
+    first, *rest = timer.take()
     assert first == {"training": 2.0, "data": 1.0} and len(rest) <= 5
 
 

@@ -33,8 +33,9 @@ def write(folder, timed_records):
     return log.path
 
 
-def test_the_log_is_strict_json_and_bounded_and_loses_no_epoch(tmp_path):
-    recorder = Recorder(tmp_path, max_log_bytes=20_000)
+def test_the_log_is_strict_json_and_bounded_and_loses_no_epoch(tmp_path, monkeypatch):
+    monkeypatch.setattr("paceline._monitor.sinks.log._MAX_BYTES", 20_000)
+    recorder = Recorder(tmp_path)
     recorder.add(r.Metadata({"lr": "0.1", "odd \udcff name": "null"}))
     for epoch, _ in itertools.product(range(20), range(100)):
         recorder.add(r.Note("x" * 100, detail=True))
@@ -48,9 +49,9 @@ def test_the_log_is_strict_json_and_bounded_and_loses_no_epoch(tmp_path):
         lines = file.read_text().splitlines()
         first, *_ = (json.loads(line, parse_constant=pytest.fail) for line in lines)
         assert first == {"type": "format", "version": 1} and file.stat().st_size < 25_000
-    story = LogReader(tmp_path).story()
-    assert [epoch.epoch for epoch in story.epochs] == list(range(20))
-    assert math.isnan(story.epochs[0].metrics["x"]) and len(story.metadata) == 2
+    summary = LogReader(tmp_path).story()
+    assert [epoch.epoch for epoch in summary.epochs] == list(range(20))
+    assert math.isnan(summary.epochs[0].metrics["x"]) and len(summary.metadata) == 2
 
 
 @pytest.mark.parametrize(("name", "epochs", "step"), [("plain", 3, 300), ("recap", 2, 517)])
@@ -170,8 +171,8 @@ def test_what_a_full_disk_kept_from_the_log_is_added_when_there_is_room(tmp_path
     assert [epoch.epoch for epoch in LogReader(tmp_path).story().epochs] == list(range(5))
 
 
-def test_closing_while_the_story_is_in_use_does_not_hang(tmp_path, monkeypatch):
-    monkeypatch.setattr("paceline._monitor.recorder._PATIENCE_S", 0.01)
+def test_closing_while_the_summary_is_in_use_does_not_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr("paceline._monitor.recorder._LOCK_TIMEOUT_S", 0.01)
     recorder = Recorder(tmp_path)
     with recorder.summary():
         recorder.add(r.Ended(130, "interrupted by SIGINT"))

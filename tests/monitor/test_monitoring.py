@@ -51,8 +51,8 @@ def test_a_monitor_in_a_worker_reports_through_a_coordinator_that_is_replaced(jo
     jobs.touch("go")
     job.finish()
 
-    story = LogReader(job.folder).story()
-    curves = [story.charts.curves[f"rank:{rank}"]["metric"]["rank"].buckets for rank in (0, 1)]
+    summary = LogReader(job.folder).story()
+    curves = [summary.charts.curves[f"rank:{rank}"]["metric"]["rank"].buckets for rank in (0, 1)]
     assert [{bucket.mean for bucket in curve} for curve in curves] == [{0}, {1}]
     assert len(job.records("metadata", values={"note": "hello"})) == 1
     assert len(list(jobs.home.glob("table-*.csv"))) == 1
@@ -155,7 +155,7 @@ def test_gpu_figures_are_the_workers_own_and_monitoring_starts_no_cuda(jobs):
 
     script = jobs.script("train_cells(2000, 1)")
     job = jobs.paceline("run", "--devices", "cuda:0,cpu", "--dir", "run", script).finish()
-    on_gpu, on_cpu = (LogReader(job.folder).story().crew.tallies[rank] for rank in (0, 1))
+    on_gpu, on_cpu = (LogReader(job.folder).story().workers.by_rank[rank] for rank in (0, 1))
     assert on_gpu.hardware.driver and on_gpu.resources.vram_alloc > 0
     assert on_gpu.resources.gpu_pct is not None and on_gpu.resources.vram_spill == 0
     assert on_cpu.hardware.gpu is on_cpu.resources.gpu_pct is on_cpu.resources.vram_alloc is None

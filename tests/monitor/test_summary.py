@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline._monitor.sinks.view import Viewer
+from paceline._monitor.sinks.updates import PageUpdater
 from paceline._monitor.summary.bottleneck import bottleneck
 from paceline._monitor.summary.series import Series
 from paceline._monitor.summary.summary import Summary
@@ -18,7 +18,7 @@ from paceline._protocol.messages import Worker
 from paceline._protocol.sums import Sum, add_sums, rolled_up
 from paceline._protocol.telemetry import Resources, roll_up
 
-from support.stories import simulated_run, story_of
+from support.stories import simulated_run, summary_of
 
 
 def a_round(step, steps, loss, epoch=0, shares=()):
@@ -26,8 +26,8 @@ def a_round(step, steps, loss, epoch=0, shares=()):
     return r.Round(epoch=epoch, step=step, steps=steps, shares=shares, **fields)
 
 
-def curve(story, scope="run", group="metric", name="loss"):
-    return [(each.x, each.mean) for each in story.charts.curves[scope][group][name].buckets]
+def curve(summary, scope="run", group="metric", name="loss"):
+    return [(each.x, each.mean) for each in summary.charts.curves[scope][group][name].buckets]
 
 
 @given(st.lists(st.floats(), min_size=1, max_size=300))
@@ -74,10 +74,12 @@ def test_a_host_rolls_up_its_workers_by_their_work():
         r.Share(rank, n, 1.0, sums={"loss": Sum(n * loss, n)})
         for rank, (n, loss) in enumerate(losses)
     )
-    story = story_of((0, each) for each in [*map(r.Entered, workers), a_round(5, 5, 3, 0, shares)])
+    summary = summary_of(
+        (0, each) for each in [*map(r.Entered, workers), a_round(5, 5, 3, 0, shares)]
+    )
 
-    assert curve(story, "host:a") == [(5, 2.0)]
-    assert curve(story, "host:b") == curve(story, "rank:2") == [(5, 7.0)]
+    assert curve(summary, "host:a") == [(5, 2.0)]
+    assert curve(summary, "host:b") == curve(summary, "rank:2") == [(5, 7.0)]
 
 
 def test_what_workers_share_counts_once_and_what_none_measured_is_absent():
@@ -97,54 +99,54 @@ def test_a_resume_replaces_what_it_does_again_and_skips_the_night():
 
     first = [r.Opened("x"), a_round(10, 10, 1), epoch(0, 1), a_round(20, 10, 2, 1), epoch(1, 2)]
     second = [r.Opened("x"), r.Started(workers=(), epoch=1, step=10), a_round(15, 5, 3, 1)]
-    story = story_of([*enumerate(first), *enumerate(second, start=50_000)])
+    summary = summary_of([*enumerate(first), *enumerate(second, start=50_000)])
 
-    assert curve(story) == [(10, 1), (15, 3)]
-    assert curve(story, group="epoch") == [(10, 1)] and len(story.epochs) == 1
-    assert (story.now, story.unix_time(story.now), story.unix_time(1)) == (6, 50_002, 1)
+    assert curve(summary) == [(10, 1), (15, 3)]
+    assert curve(summary, group="epoch") == [(10, 1)] and len(summary.epochs) == 1
+    assert (summary.now, summary.unix_time(summary.now), summary.unix_time(1)) == (6, 50_002, 1)
 
 
 def test_a_rewind_replaces_the_rounds_that_it_undoes():
     rounds = [a_round(10, 10, 1), a_round(12, 2, 9), a_round(14, 2, 9), a_round(30, 20, 2)]
-    assert curve(story_of(enumerate(rounds))) == [(10, 1), (30, 2)]
+    assert curve(summary_of(enumerate(rounds))) == [(10, 1), (30, 2)]
 
 
 def test_updates_add_up_to_what_a_late_browser_gets():
-    story, viewer, parts, tracks = Summary(), Viewer(), {}, {}
+    summary, updater, parts, tracks = Summary(), PageUpdater(), {}, {}
     resumed = [(time + 9000, record) for time, record in simulated_run(2, 60, seed=1)]
     for count, (time, record) in enumerate([*simulated_run(3, 1500), *resumed]):
-        story.add(record, time)
+        summary.add(record, time)
         if count % 97 == 0 or isinstance(record, r.Ended):
-            update = json.loads(json.dumps(viewer.update(story, live=True), allow_nan=False))
+            update = json.loads(json.dumps(updater.update(summary, live=True), allow_nan=False))
             assert update["reset"] == (count == 0)
             parts |= update["parts"]
             for track in update["tracks"]:
                 items = tracks.setdefault((track["scope"], track["group"], track["name"]), [])
                 items[track["from"] :] = track["items"]
 
-    late = json.loads(json.dumps(Viewer().update(story, live=True)))
+    late = json.loads(json.dumps(PageUpdater().update(summary, live=True)))
     assert parts == late["parts"]
     assert tracks == {(t["scope"], t["group"], t["name"]): t["items"] for t in late["tracks"]}
-    assert viewer.update(story, live=True) == {"reset": False, "parts": {}, "tracks": []}
+    assert updater.update(summary, live=True) == {"reset": False, "parts": {}, "tracks": []}
 
 
-def test_the_story_stops_growing_and_keeps_a_spike():
-    short, long = (story_of(simulated_run(2, rounds, spike_at=700)) for rounds in (2046, 8190))
+def test_the_summary_stops_growing_and_keeps_a_spike():
+    short, long = (summary_of(simulated_run(2, rounds, spike_at=700)) for rounds in (2046, 8190))
 
     assert len(msgspec.json.encode(long)) < 1.3 * len(msgspec.json.encode(short))
     assert max(b.high for b in long.charts.curves["rank:0"]["metric"]["loss"].buckets) == 1000
 
 
 def test_workers_that_come_and_go_for_ever_take_bounded_room():
-    story = Summary()
+    summary = Summary()
     for rank in range(600):
         worker = Worker(rank, f"host{rank}", rank)
-        vitals = r.Telemetry(rank, ({"training": 1.0},), Resources(process_ram=1))
-        for record in (r.Entered(worker), vitals, r.Departed(worker, "lost")):
-            story.add(record, rank)
+        telemetry = r.Telemetry(rank, ({"training": 1.0},), Resources(process_ram=1))
+        for record in (r.Entered(worker), telemetry, r.Departed(worker, "lost")):
+            summary.add(record, rank)
 
-    assert len(story.crew.tallies) == len(story.charts.lanes) == 256
-    assert len(story.charts.curves) <= 1 + 2 * 256
+    assert len(summary.workers.by_rank) == len(summary.charts.lanes) == 256
+    assert len(summary.charts.curves) <= 1 + 2 * 256
 
 
 @pytest.mark.parametrize(
@@ -161,11 +163,11 @@ def test_the_bottleneck_is_the_current_one(first, second, sentence):
     long_ago = [r.Telemetry(rank, ({"evaluating": 5.0},), Resources()) for rank in (0, 1)] * 50
     now = [r.Telemetry(0, (first,), Resources()), r.Telemetry(1, (second,), Resources())] * 12
 
-    assert sentence in bottleneck(story_of(enumerate(entered + long_ago + now)))
+    assert sentence in bottleneck(summary_of(enumerate(entered + long_ago + now)))
 
 
 def test_a_worker_that_is_alone_is_not_said_to_exchange():
-    vitals = r.Telemetry(0, ({"exchange": 3, "training": 7},), Resources())
-    story = story_of(enumerate([r.Entered(Worker(0, "box", 0)), vitals]))
+    telemetry = r.Telemetry(0, ({"exchange": 3, "training": 7},), Resources())
+    summary = summary_of(enumerate([r.Entered(Worker(0, "box", 0)), telemetry]))
 
-    assert bottleneck(story) == "Committing weights is the bottleneck: it takes 30% of the time."
+    assert bottleneck(summary) == "Committing weights is the bottleneck: it takes 30% of the time."

@@ -10,7 +10,7 @@ import pytest
 from paceline._monitor import words
 from paceline._monitor.sinks.screen import screen
 from paceline._monitor.sinks.terminal import Terminal
-from paceline._monitor.summary.pace import Pace
+from paceline._monitor.summary.progress import ProgressEstimator
 from paceline._protocol import records as r
 from paceline._protocol.messages import Worker
 from paceline._protocol.telemetry import Resources
@@ -53,34 +53,34 @@ def test_gpu_figures_follow_the_epoch_where_they_are_known():
     assert line == "epoch 1/1  [2.0s]  VRAM 7.0/6.0 GiB (1.0 spilled)  GPU 82%"
 
 
-def _train(pace, epoch, rounds, samples, seconds):
+def _train(estimator, epoch, rounds, samples, seconds):
     for _ in range(rounds):
-        trained = samples + (pace.trained if pace.epoch == epoch else 0)
+        trained = samples + (estimator.trained if estimator.epoch == epoch else 0)
         shares = (r.Share(0, samples, seconds),)
         fields = {"round": 0, "step": 0, "metrics": {}, "shares": shares}
-        pace.add(r.Round(epoch=epoch, trained=trained, duration_s=seconds, **fields))
+        estimator.add(r.Round(epoch=epoch, trained=trained, duration_s=seconds, **fields))
 
 
 def test_eta_follows_a_change_of_pace_within_a_long_epoch():
-    pace = Pace()
-    pace.add(r.Started(workers=(), epochs=1, samples=1_000_000))
-    assert pace.eta_s is None
+    estimator = ProgressEstimator()
+    estimator.add(r.Started(workers=(), epochs=1, samples=1_000_000))
+    assert estimator.eta_s is None
 
-    _train(pace, 0, 3600, samples=100, seconds=1)
-    assert pace.eta_s == pytest.approx(6400)
-    _train(pace, 0, 700, samples=50, seconds=1)
-    assert pace.eta_s == pytest.approx(605_000 / 50)
+    _train(estimator, 0, 3600, samples=100, seconds=1)
+    assert estimator.eta_s == pytest.approx(6400)
+    _train(estimator, 0, 700, samples=50, seconds=1)
+    assert estimator.eta_s == pytest.approx(605_000 / 50)
 
 
 def test_eta_counts_the_time_between_epochs_and_forgets_old_epochs():
-    pace = Pace()
-    pace.add(r.Started(workers=(), epochs=20, samples=100))
+    estimator = ProgressEstimator()
+    estimator.add(r.Started(workers=(), epochs=20, samples=100))
     for epoch in range(10):
         seconds = 9 if epoch < 4 else 1
-        _train(pace, epoch, 10, samples=10, seconds=seconds)
-        pace.add(r.Epoch(epoch=epoch, duration_s=10 * seconds + 3, metrics={}, samples=100))
+        _train(estimator, epoch, 10, samples=10, seconds=seconds)
+        estimator.add(r.Epoch(epoch=epoch, duration_s=10 * seconds + 3, metrics={}, samples=100))
 
-    assert (pace.progress, pace.eta_s) == (0.5, pytest.approx(10 * 13))
+    assert (estimator.progress, estimator.eta_s) == (0.5, pytest.approx(10 * 13))
 
 
 @contextlib.contextmanager

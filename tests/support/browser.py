@@ -9,7 +9,7 @@ import pytest
 
 from paceline._monitor.sinks.dashboard import Dashboard
 from paceline._monitor.sinks.document import document
-from paceline._monitor.sinks.view import Viewer
+from paceline._monitor.sinks.updates import PageUpdater
 from paceline._monitor.summary.summary import Summary
 
 from support.jobs import wait_for
@@ -122,10 +122,10 @@ def middle(locator):
 
 def write_report(path, records, *, live=False):
     """Returns its URL. The records come with their times."""
-    story = Summary()
+    summary = Summary()
     for time, record in records:
-        story.add(record, time)
-    path.write_text(document(Viewer().update(story, live=live)), encoding="utf-8")
+        summary.add(record, time)
+    path.write_text(document(PageUpdater().update(summary, live=live)), encoding="utf-8")
     return path.as_uri()
 
 
@@ -133,14 +133,14 @@ class Replay:
     """The real dashboard on loopback, for a run whose records the test hands out."""
 
     def __init__(self):
-        self._story, self._lock = Summary(), threading.Lock()
+        self._summary, self._lock = Summary(), threading.Lock()
         self._dashboard = Dashboard(0, b"secret", self._update)
         self.url, self._address = self._dashboard.url, self._dashboard.address
 
     def add(self, records):
         with self._lock:
             for time, record in records:
-                self._story.add(record, time)
+                self._summary.add(record, time)
 
     def close(self):
         self._dashboard.close()
@@ -148,6 +148,6 @@ class Replay:
     def reopen(self):
         self._dashboard = Dashboard(self._address, b"secret", self._update)
 
-    def _update(self, viewer):
+    def _update(self, updater):
         with self._lock:
-            return viewer.update(self._story, live=True)
+            return updater.update(self._summary, live=True)

@@ -20,7 +20,7 @@ def simulated_run(workers=4, rounds=120, *, per_host=2, epochs=6, spike_at=None,
     In round `spike_at` rank 0's loss is 1,000.
     """
     dice = random.Random(seed)
-    crew = [
+    cohort = [
         Worker(rank, f"box{rank // per_host + 1}", 100 + rank, f"cuda:{rank % per_host}")
         for rank in range(workers)
     ]
@@ -29,22 +29,22 @@ def simulated_run(workers=4, rounds=120, *, per_host=2, epochs=6, spike_at=None,
     per_epoch = rounds // epochs
     size = per_epoch * sum(speeds)
     yield BEGAN, r.Opened("/runs/simulated", Settings())
-    yield from ((BEGAN, r.Entered(worker, hardware)) for worker in crew)
-    yield BEGAN, r.Started(workers=tuple(crew), epochs=epochs, samples=size, epoch=0, step=0)
+    yield from ((BEGAN, r.Entered(worker, hardware)) for worker in cohort)
+    yield BEGAN, r.Started(workers=tuple(cohort), epochs=epochs, samples=size, epoch=0, step=0)
     yield BEGAN, r.Metadata({"optimizer": "AdamW", "lr": "0.001", "batch_size": "32"})
     away = range(rounds * 2 // 5, rounds // 2) if workers > 1 else range(0)
     step, sums = 0, {}
     for index in range(per_epoch * epochs):
         now, (epoch, within) = BEGAN + index + 1, divmod(index, per_epoch)
         if away and index == away.start:
-            yield now - 1, r.Departed(crew[-1], "lost")
-            text = f"{crew[-1]} was killed by SIGKILL while training"
-            yield now - 1, r.Alert("lost", text, crew[-1].rank)
+            yield now - 1, r.Departed(cohort[-1], "lost")
+            text = f"{cohort[-1]} was killed by SIGKILL while training"
+            yield now - 1, r.Alert("lost", text, cohort[-1].rank)
         if away and index == away.stop:
-            yield now - 1, r.Entered(crew[-1], hardware)
-            yield now - 1, r.Alert("joined", f"{crew[-1]} joined", crew[-1].rank)
+            yield now - 1, r.Entered(cohort[-1], hardware)
+            yield now - 1, r.Alert("joined", f"{cohort[-1]} joined", cohort[-1].rank)
         shares = []
-        for worker in crew[: -1 if index in away else None]:
+        for worker in cohort[: -1 if index in away else None]:
             busy_s, data_s = dice.uniform(0.85, 0.95), dice.uniform(0, 0.03 * (worker.rank % 4))
             samples = int(speeds[worker.rank] * busy_s)
             loss = 0.3 + 2 * math.exp(-5 * index / rounds) + dice.gauss(0, 0.05)
@@ -91,8 +91,8 @@ def _resources(dice):
     )
 
 
-def story_of(timed_records):
-    story = Summary()
+def summary_of(timed_records):
+    summary = Summary()
     for time, record in timed_records:
-        story.add(record, time)
-    return story
+        summary.add(record, time)
+    return summary

@@ -1,1 +1,1 @@
-"""Readers of the record stream."""
+"""Measures workers, sums up a run's records, and shows them: in a terminal, a page or a file."""

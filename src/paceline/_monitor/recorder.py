@@ -1,4 +1,4 @@
-"""Takes a run's records to its log, its story, its dashboard and its report."""
+"""Takes a run's records to its log, its summary, its dashboard and its report."""
 
 import contextlib
 import threading
@@ -6,39 +6,38 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paceline._monitor.sinks import exports
-from paceline._monitor.sinks.log import MAX_BYTES, LogReader, Recap, RecordLog
-from paceline._monitor.sinks.view import Viewer
+from paceline._monitor.sinks.document import document
+from paceline._monitor.sinks.log import LogReader, Recap, RecordLog
+from paceline._monitor.sinks.updates import PageUpdater
 from paceline._monitor.summary.summary import Summary
 from paceline._protocol import records as r
 from paceline._protocol.errors import UsageError
 
-if TYPE_CHECKING:
-    from paceline._monitor.sinks.dashboard import Dashboard
-
-_PATIENCE_S = 60.0
+_LOCK_TIMEOUT_S = 60.0
 _REPORT_INTERVAL_S = 600.0
 _FIRST_REPORT_S = 30.0  # It doubles, so that a run which is killed early has a report too.
 
 
 class Recorder:
-    """Nothing here raises, and `add` waits for no reader. What goes wrong is left in `troubles`.
+    """Logs and sums up each record, and rewrites the report now and then.
 
-    One thread at a time may call it, but for `story`, which any may.
+    A failure becomes an alert for the caller to collect, and `add` waits for no reader. One thread
+    at a time may call it, but for `summary`, which any may.
     """
 
-    def __init__(self, folder: Path | None, max_log_bytes: int = MAX_BYTES) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._log = RecordLog(folder, max_log_bytes) if folder else None
-        self._log_works = self._story_works = self._report_works = True
+        self._log = RecordLog(folder) if folder else None
         self._log_has_gap = False
-        self._troubles: deque[r.Alert] = deque()
-        self._story = Summary()
-        self._lock = threading.Lock()  # Guards the story.
-        self._backlog: deque[tuple[r.Record, float]] = deque()  # Came while the story was in use.
-        self._dashboard: Dashboard | None = None
+        self._failing: set[str] = set()  # Of "log", "summary" and "report".
+        self._alerts: deque[r.Alert] = deque()
+        self._summary = Summary()
+        self._lock = threading.Lock()  # Guards the summary.
+        self._backlog: deque[tuple[r.Record, float]] = deque()  # Came while it was in use.
+        self._servers = contextlib.ExitStack()
         self._reporter: threading.Thread | None = None
         self._reported_at = time.monotonic()
         self._report_interval_s = _FIRST_REPORT_S
@@ -51,12 +50,15 @@ class Recorder:
 
     def add(self, record: r.Record) -> None:
         now = time.time()
-        self._write(record, now)
+        if self._log:
+            with self._writing(self._log):
+                self._log.write(record, now)
+            self._log_has_gap |= "log" in self._failing
         self._backlog.append((record, now))
         if self._lock.acquire(blocking=False):
             try:
                 self._catch_up()
-                self._recap_if_due(now)
+                self._snapshot_if_due(now)
             finally:
                 self._lock.release()
         self._report_is_stale = True
@@ -70,17 +72,17 @@ class Recorder:
                 self._reporter = _start(self._report)
 
     def troubles(self) -> Iterator[r.Alert]:
-        while self._troubles:
-            yield self._troubles.popleft()
+        while self._alerts:
+            yield self._alerts.popleft()
 
     @contextlib.contextmanager
     def summary(self) -> Iterator[Summary]:
-        """Raises `TimeoutError` if it stays in use, as by code that a signal handler cut into."""
-        if not self._lock.acquire(timeout=_PATIENCE_S):
+        """Lock the summary. Raises `TimeoutError` if it is held, as under a signal handler."""
+        if not self._lock.acquire(timeout=_LOCK_TIMEOUT_S):
             raise TimeoutError("the run's records are in use; try `paceline report`")
         try:
             self._catch_up()
-            yield self._story
+            yield self._summary
         finally:
             self._lock.release()
 
@@ -89,69 +91,58 @@ class Recorder:
         from paceline._monitor.sinks.dashboard import Dashboard  # aiohttp is slow to import.
 
         try:
-            self._dashboard = Dashboard(address, secret, self._update)
+            dashboard = Dashboard(address, secret, self._update)
         except UsageError as error:
-            self._troubles.append(r.Alert("dashboard", f"{error}; the run goes on without it"))
+            self._alerts.append(r.Alert("dashboard", f"{error}; the run goes on without it"))
             return None
-        return r.Serving(self._dashboard.url, self._dashboard.address)
+        self._servers.callback(dashboard.close)
+        return r.Serving(dashboard.url, dashboard.address)
 
     def close(self) -> None:
         if self._reporter:
             self._reporter.join()
         if self._report_is_stale:
             self._report()
-        if self._dashboard:
-            self._dashboard.close()
+        self._servers.close()
         if self._log:
             self._log.close()
 
-    def _update(self, viewer: Viewer) -> dict[str, Any]:
-        with self.summary() as story:
-            return viewer.update(story, live=True)
+    def _update(self, updater: PageUpdater) -> dict[str, Any]:
+        with self.summary() as summary:
+            return updater.update(summary, live=True)
 
-    def _write(self, record: r.Record, now: float) -> None:
-        if self._log:
-            with self._minding_the_log():
-                self._log.write(record, now)
-            self._log_has_gap |= not self._log_works
-
-    def _recap_if_due(self, now: float) -> None:
-        if self._log and self._log.full:
-            with self._minding_the_log():
-                self._log.start_afresh(self._story, now)
-                self._log_has_gap = False
-        elif self._log and self._log_has_gap and self._log_works:
-            with self._minding_the_log():
-                self._log.write(Recap(self._story), now)
+    def _snapshot_if_due(self, now: float) -> None:
+        """Store the summary: at the head of a new file, or for records that failed to be stored."""
+        if (log := self._log) and (log.full or (self._log_has_gap and "log" not in self._failing)):
+            with self._writing(log):
+                if log.full:
+                    log.rotate(self._summary, now)
+                else:
+                    log.write(Recap(self._summary), now)
                 self._log_has_gap = False
 
     @contextlib.contextmanager
-    def _minding_the_log(self) -> Iterator[None]:
-        assert self._log is not None
-        worked, self._log_works = self._log_works, True
+    def _writing(self, log: RecordLog) -> Iterator[None]:
         try:
             yield
+            self._failing.discard("log")
         except OSError as error:
-            self._log_works = False
-            if worked:
-                self._complain(f"cannot write {self._log.path}: {error.strerror}")
+            self._fail("log", f"cannot write {log.path}: {error.strerror}")
 
     def _catch_up(self) -> None:
         while self._backlog:
             try:
-                self._story.add(*self._backlog.popleft())
+                self._summary.add(*self._backlog.popleft())
             except Exception as error:
-                if self._story_works:
-                    self._complain(f"the dashboard and the report miss a record: {error!r}")
-                self._story_works = False
+                self._fail("summary", f"the dashboard and the report miss a record: {error!r}")
 
     def _replay(self, earlier: LogReader) -> None:
         try:
-            self._story = earlier.story()
-            for text in earlier.complaints:
-                self._complain(text)
+            self._summary = earlier.story()
+            self._alerts.extend(r.Alert("log", text) for text in earlier.complaints)
         except Exception as error:
-            self._complain(f"the report leaves out what the log had before: {error}")
+            text = f"the report leaves out what the log had before: {error}"
+            self._alerts.append(r.Alert("log", text))
         finally:
             self._lock.release()
 
@@ -160,15 +151,16 @@ class Recorder:
             return
         self._report_is_stale = False
         try:
-            exports.save(self._folder / exports.REPORT, exports.page(self._update(Viewer())))
-            self._report_works = True
+            exports.save(self._folder / exports.REPORT, [document(self._update(PageUpdater()))])
+            self._failing.discard("report")
         except Exception as error:
-            if self._report_works:
-                self._complain(str(error))
-            self._report_works = False
+            self._fail("report", str(error))
 
-    def _complain(self, text: str) -> None:
-        self._troubles.append(r.Alert("log", text))
+    def _fail(self, part: str, text: str) -> None:
+        """Raise an alert, unless this part was failing already."""
+        if part not in self._failing:
+            self._failing.add(part)
+            self._alerts.append(r.Alert("log", text))
 
 
 def _start(target: Any, *arguments: object) -> threading.Thread:

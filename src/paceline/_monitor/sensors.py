@@ -1,17 +1,19 @@
 """Reads the machine, this process and its GPU. It never initialises CUDA."""
 
 import contextlib
+import functools
 import os
 import platform
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 import pynvml
+import torch
 
+from paceline import _device
 from paceline._protocol.telemetry import Hardware, Resources
 
 _MIN_CPU_SPAN_S = 0.05  # The kernel counts in hundredths of a second.
@@ -20,26 +22,26 @@ _T = TypeVar("_T")
 
 
 class Sensors:
-    """`gpu` gives the index of this process's GPU, as torch counts, or None while it has none."""
+    """Describes the hardware and reads its use. `gpu_index` gives None while there is no GPU."""
 
-    def __init__(self, gpu: Callable[[], int | None]) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu_index: Callable[[], int | None]) -> None:
+        self._gpu_index = gpu_index
         self._process = psutil.Process()
-        self._cards: dict[int, _Card] = {}
+        self._gpu_at = functools.cache(_Gpu)
         self._before = self._cpu_clocks()
 
     def hardware(self) -> Hardware:
-        card = _attempt(self._card)
+        gpu = _attempt(self._gpu)
         return Hardware(
             cpu=_attempt(_cpu_name),
             cores=os.cpu_count(),
             ram_total=_attempt(lambda: psutil.virtual_memory().total),
-            gpu=card.name if card else None,
-            vram_total=card.total if card else None,
-            driver=card.driver if card else None,
+            gpu=gpu.name if gpu else None,
+            vram_total=gpu.total if gpu else None,
+            driver=gpu.driver if gpu else None,
             system=f"{platform.system()} {platform.release()}",
             python=platform.python_version(),
-            torch=_attempt(lambda: str(sys.modules["torch"].__version__)),
+            torch=str(torch.__version__),
         )
 
     def read(self) -> Resources:
@@ -51,29 +53,27 @@ class Sensors:
                 process_cpu_pct = round(100 * own_s / wall_s, 1)
                 self._before = now
         memory = _attempt(psutil.virtual_memory)
-        card = _attempt(self._card)
-        held = _attempt(card.held_bytes) if card else None
+        gpu = _attempt(self._gpu)
+        held = _attempt(lambda: _device.reserved_bytes(gpu.index)) if gpu else None
         return Resources(
             cpu_pct=cpu_pct,
             ram_used=memory.total - memory.available if memory else None,
-            gpu_pct=_attempt(card.use_pct) if card else None,
+            gpu_pct=_attempt(gpu.use_pct) if gpu else None,
             vram_alloc=held,
-            vram_total=card.total if card else None,
-            vram_spill=max(0, held - card.total) if card and held is not None else None,
+            vram_total=gpu.total if gpu else None,
+            vram_spill=max(0, held - gpu.total) if gpu and held is not None else None,
             process_cpu_pct=process_cpu_pct,
             process_ram=_attempt(lambda: self._process.memory_info().rss),
         )
 
-    def _card(self) -> "_Card | None":
-        if (index := self._gpu()) is None or not sys.modules["torch"].cuda.is_initialized():
+    def _gpu(self) -> "_Gpu | None":
+        if (index := self._gpu_index()) is None or not _device.gpus_are_initialized():
             return None
-        if index not in self._cards:
-            self._cards[index] = _Card(index)
-        return self._cards[index]
+        return self._gpu_at(index)
 
     @staticmethod
     def _cpu_clocks() -> tuple[float, float, float, float] | None:
-        """Not psutil's percentages, which would disturb those of a script that uses them too."""
+        """Wall, own, busy and total seconds. psutil's percentages would disturb a script's own."""
         if (times := _attempt(psutil.cpu_times)) is None:
             return None
         spent = times._asdict()
@@ -83,38 +83,24 @@ class Sensors:
         return time.monotonic(), time.process_time(), all_s - idle_s, all_s
 
 
-class _Card:
+class _Gpu:
+    """One GPU's properties, and the readings that only NVML has."""
+
     def __init__(self, index: int) -> None:
-        self._index = index
-        self._cuda: Any = sys.modules["torch"].cuda
-        properties = self._cuda.get_device_properties(index)
-        self.name: str = properties.name
-        self.total: int = properties.total_memory
+        self.index = index
+        self.name, self.total, uuid = _device.gpu_properties(index)
         self.driver: str | None = None
         self._handle: object = None
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
             self.driver = str(pynvml.nvmlSystemGetDriverVersion())
             # By UUID, because NVML's indices take no notice of CUDA_VISIBLE_DEVICES.
-            self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
-
-    def held_bytes(self) -> int:
-        stats = self._cuda.memory_stats_as_nested_dict(self._index)
-        return int(stats["reserved_bytes"]["all"]["current"])
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
 
     def use_pct(self) -> float | None:
         if self._handle is None:
             return None
         return float(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu)
-
-
-def gpu_in_use() -> int | None:
-    """For a loop that has not said: the GPU on which this process holds the most memory."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return None
-    held = {i: torch.cuda.memory_reserved(i) for i in range(torch.cuda.device_count())}
-    return max(held, key=held.__getitem__) if any(held.values()) else None
 
 
 def _cpu_name() -> str:
@@ -126,7 +112,7 @@ def _cpu_name() -> str:
 
 
 def _attempt(read: Callable[[], _T]) -> _T | None:
-    """Containers and drivers refuse all sorts of readings, each with an error of its own."""
+    """The reading, or None: containers and drivers refuse with all sorts of errors."""
     try:
         return read()
     except Exception:

@@ -1,21 +1,20 @@
-"""A worker's account of its time, and the clock that sends it."""
+"""Measures where a worker's time goes, and sends that at intervals with its sensors' readings."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from paceline._monitor.sensors import Sensors
 from paceline._protocol.messages import Telemetry
-from paceline._protocol.telemetry import Activity, Slice
+from paceline._protocol.telemetry import Activity, Slice, add_slice
 
 _INTERVAL_S = 1.0
 _FIRST_INTERVAL_S = 0.125  # It doubles, so that a short run has readings too.
-_FINEST_S = 0.05  # Shorter stretches share a slice, which bounds the size of a pulse.
+_FINEST_S = 0.05  # Shorter intervals share a slice, which bounds the size of a message.
 
 
 class ActivityTimer:
-    """The training thread says what it turns to. Any thread may take what has been written."""
+    """Times the training thread's activities. Any thread may take what has been timed."""
 
     def __init__(self, activity: Activity) -> None:
         # These two are set for each batch, without the lock.
@@ -27,30 +26,19 @@ class ActivityTimer:
         self._slices: list[Slice] = []
         self._lock = threading.RLock()
 
-    def turn_to(self, activity: Activity) -> Activity:
-        """Returns the one before."""
+    def turn_to(self, activity: Activity) -> None:
         with self._lock:
-            before = self._activity
-            if activity != before:
-                self._close_stretch()
+            if activity != self._activity:
+                self._close_interval()
                 self._activity = activity
-        return before
-
-    @contextlib.contextmanager
-    def doing(self, activity: Activity) -> Iterator[None]:
-        before = self.turn_to(activity)
-        try:
-            yield
-        finally:
-            self.turn_to(before)
 
     def take(self) -> tuple[Slice, ...]:
         with self._lock:
-            self._close_stretch()
+            self._close_interval()
             slices, self._slices = self._slices, []
         return tuple({name: round(s, 5) for name, s in each.items()} for each in slices)
 
-    def _close_stretch(self) -> None:
+    def _close_interval(self) -> None:
         # In this order, a fetch that ends meanwhile is counted late, and never twice.
         fetched_s, since = self.fetched_s, self.fetching_since
         now = time.perf_counter()
@@ -63,30 +51,27 @@ class ActivityTimer:
         last = self._slices[-1] if self._slices else None
         if last is None or max(length_s, sum(last.values())) >= _FINEST_S:
             self._slices.append(last := {})
-        parts: tuple[tuple[Activity, float], ...] = (
-            (self._activity, length_s - data_s),
-            ("data", data_s),
-        )
-        for activity, seconds in parts:
-            if seconds:
-                last[activity] = last.get(activity, 0.0) + seconds
+        if length_s > data_s:
+            add_slice(last, {self._activity: length_s - data_s})
+        if data_s:
+            add_slice(last, {"data": data_s})
 
 
 class TelemetrySender:
-    """On a thread of its own, so that a driver which is slow to answer delays no heartbeat."""
+    """Sends telemetry from its own thread, so that a slow GPU driver delays no heartbeat."""
 
     def __init__(
-        self, diary: ActivityTimer, sensors: Sensors, send: Callable[[Telemetry], None]
+        self, timer: ActivityTimer, sensors: Sensors, send: Callable[[Telemetry], None]
     ) -> None:
-        self._diary = diary
+        self._timer = timer
         self._sensors = sensors
         self._send = send
         self._stopped = threading.Event()
         self._lock = threading.Lock()
-        self._thread = threading.Thread(target=self._run, name="paceline-pulse", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="paceline-telemetry", daemon=True)
 
     def start(self) -> None:
-        self._diary.take()
+        self._timer.take()
         self._thread.start()
 
     def beat(self) -> None:
@@ -94,7 +79,7 @@ class TelemetrySender:
         if self._lock.acquire(blocking=False):
             try:
                 resources = self._sensors.read()
-                self._send(Telemetry(self._diary.take(), resources))
+                self._send(Telemetry(self._timer.take(), resources))
             finally:
                 self._lock.release()
 

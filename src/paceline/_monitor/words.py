@@ -1,4 +1,4 @@
-"""Numbers and records as a person reads them."""
+"""Formats numbers and records as text."""
 
 import time
 
@@ -32,7 +32,7 @@ def plural(noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Users' text must not move the cursor or restyle the terminal."""
+    """Escape control characters, so that users' text cannot move the cursor or restyle anything."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

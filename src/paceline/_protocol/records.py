@@ -48,6 +48,8 @@ class Opened(_Record, frozen=True, tag="opened"):
 
 
 class Started(_Record, frozen=True, kw_only=True, tag="started"):
+    """Training has begun, or has been resumed."""
+
     workers: tuple[Worker, ...]
     epochs: int | None = None
     samples: int | None = None  # In one epoch.
@@ -66,6 +68,8 @@ class Entered(_Record, frozen=True, tag="entered"):
 
 
 class Departed(_Record, frozen=True, tag="departed"):
+    """A worker is no longer a member."""
+
     worker: Worker
     cause: Cause
 
@@ -81,6 +85,8 @@ class Share(Struct, frozen=True, omit_defaults=True):
 
 
 class Round(_Record, frozen=True, kw_only=True, tag="round"):
+    """A round was committed."""
+
     round: int
     epoch: int
     step: int
@@ -96,6 +102,8 @@ class Round(_Record, frozen=True, kw_only=True, tag="round"):
 
 
 class Epoch(_Record, frozen=True, kw_only=True, tag="epoch"):
+    """An epoch has ended."""
+
     epoch: int
     duration_s: float
     metrics: Metrics
@@ -105,7 +113,7 @@ class Epoch(_Record, frozen=True, kw_only=True, tag="epoch"):
 
 
 class Telemetry(_Record, frozen=True, tag="vitals"):
-    """A worker's pulse. Its slices end at the time of this record."""
+    """A worker's use of time and resources. Its slices end at the time of this record."""
 
     rank: int
     slices: tuple[Slice, ...]
@@ -113,12 +121,14 @@ class Telemetry(_Record, frozen=True, tag="vitals"):
 
 
 class Metadata(_Record, frozen=True, tag="metadata"):
-    """Adds to what earlier ones said."""
+    """The script's hyperparameters and the like. It adds to earlier ones."""
 
     values: dict[str, str]
 
 
 class Model(_Record, frozen=True, tag="model"):
+    """The structure of the model that the script watches."""
+
     view: ModelView
 
 
@@ -130,6 +140,8 @@ class Serving(_Record, frozen=True, tag="serving"):
 
 
 class Checkpoint(_Record, frozen=True, tag="checkpoint"):
+    """A worker has saved a checkpoint."""
+
     round: int
     reason: SaveReason
     path: str
@@ -144,6 +156,8 @@ class Note(_Record, frozen=True, tag="note"):
 
 
 class Alert(_Record, frozen=True, tag="alert"):
+    """Something that the user may want to act on."""
+
     kind: AlertKind
     text: str
     rank: int | None = None
@@ -151,6 +165,8 @@ class Alert(_Record, frozen=True, tag="alert"):
 
 
 class Ended(_Record, frozen=True, tag="ended"):
+    """The run is over, with this exit status."""
+
     status: int
     reason: str
     finishers: tuple[Worker, ...] = ()  # Who holds the final model, if training completed.

@@ -1,4 +1,4 @@
-"""Why a connection other than a control link was made. It says so once, and bytes follow."""
+"""The first message on any connection but a control link. It says what the bytes after it are."""
 
 import struct
 from enum import IntEnum
@@ -9,7 +9,7 @@ from paceline._protocol.messages import SaveReason
 
 
 class _Request(Struct, frozen=True, tag=True):
-    pass
+    """Each request is tagged with its class's name."""
 
 
 class RelayedControl(_Request, frozen=True):
@@ -17,7 +17,7 @@ class RelayedControl(_Request, frozen=True):
 
 
 class JoinHub(_Request, frozen=True, kw_only=True):
-    """Workers take their places in a group of the hub. Then come steps, each with its bytes."""
+    """Adds workers to a group of the hub. Then come collectives, each a header and its bytes."""
 
     group: int
     size: int
@@ -27,7 +27,7 @@ class JoinHub(_Request, frozen=True, kw_only=True):
 
 
 class UploadCheckpoint(_Request, frozen=True):
-    """A checkpoint for the run folder. Its files follow, and an `TransferResult` comes back."""
+    """A checkpoint for the run folder. Its files follow, and a `TransferResult` comes back."""
 
     round: int
     reason: SaveReason
@@ -42,7 +42,7 @@ class ListCheckpoints(_Request, frozen=True):
 
 
 class DownloadCheckpoint(_Request, frozen=True):
-    """Asks for a checkpoint. An `TransferResult` comes back, and then the files that it lists."""
+    """Asks for a checkpoint. A `TransferResult` comes back, and then the files that it lists."""
 
     path: str
 
@@ -51,11 +51,15 @@ Request = RelayedControl | JoinHub | UploadCheckpoint | ListCheckpoints | Downlo
 
 
 class TransferResult(Struct, frozen=True):
+    """Why an upload or a download failed, or else the sizes of the files that follow."""
+
     error: str | None = None
     sizes: dict[str, int] = {}
 
 
 class CheckpointList(Struct, frozen=True):
+    """The checkpoints of a run folder, if there is such a folder."""
+
     folder: str | None
     checkpoints: tuple[str, ...] = ()  # Newest first.
 

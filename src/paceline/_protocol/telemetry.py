@@ -9,12 +9,17 @@ from msgspec import Struct
 Activity = Literal["training", "data", "peers", "exchange", "evaluating", "script"]
 ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
 
-# A stretch of a worker's time, as seconds for each activity. Within it they have no order.
+# An interval of a worker's time, as seconds for each activity. Within it they have no order.
 Slice = dict[Activity, float]
 
 
+def add_slice(total: Slice, more: Slice) -> None:
+    for activity, seconds in more.items():
+        total[activity] = total.get(activity, 0.0) + seconds
+
+
 class Resources(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Sizes are in bytes."""
+    """One reading of the resources in use. Sizes are in bytes."""
 
     cpu_pct: float | None = None  # Of all the host's cores.
     ram_used: float | None = None  # On the host.
@@ -30,6 +35,8 @@ RESOURCES: tuple[str, ...] = Resources.__struct_fields__
 
 
 class Hardware(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a worker runs on."""
+
     cpu: str | None = None
     cores: int | None = None
     ram_total: int | None = None
@@ -71,12 +78,12 @@ class Usage:
     """The resources that an epoch used, from the readings taken during it."""
 
     def __init__(self) -> None:
-        self._places: dict[int, tuple[str, str]] = {}
+        self._locations: dict[int, tuple[str, str]] = {}
         self._latest: dict[int, Resources] = {}
         self._totals: dict[int, dict[str, tuple[float, int]]] = {}
 
     def add(self, rank: int, host: str, device: str, reading: Resources) -> None:
-        self._places[rank], self._latest[rank] = (host, device), reading
+        self._locations[rank], self._latest[rank] = (host, device), reading
         totals = self._totals.setdefault(rank, {})
         for name in RESOURCES:
             if (value := getattr(reading, name)) is not None:
@@ -84,7 +91,7 @@ class Usage:
                 totals[name] = total + value, count + 1
 
     def forget(self, rank: int) -> None:
-        for table in (self._places, self._latest, self._totals):
+        for table in (self._locations, self._latest, self._totals):
             table.pop(rank, None)
 
     def take(self) -> Resources:
@@ -94,4 +101,4 @@ class Usage:
             for rank, totals in self._totals.items()
         }
         self._totals = {}
-        return roll_up((*self._places[rank], reading) for rank, reading in means.items())
+        return roll_up((*self._locations[rank], reading) for rank, reading in means.items())

@@ -28,7 +28,7 @@ class Damaged(Exception):
 
 @contextlib.contextmanager
 def drafting(folder: Path, round_: int, reason: str) -> Iterator[Path]:
-    """A hidden folder for a checkpoint's files, which is gone afterwards unless it is shelved."""
+    """A hidden folder for a checkpoint's files, which is gone afterwards unless it is published."""
     path = checkpoint_path(folder, round_, reason)
     draft = path.with_name(f".{round_}.{secrets.token_hex(4)}.draft")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +56,7 @@ def write_sums(draft: Path) -> None:
 
 
 def _rename(draft: Path, path: Path) -> None:
-    """Workers that lose their coordinator all write the same checkpoint, and the first stands."""
+    """Keep a sound checkpoint of that name: workers that lose their coordinator all write it."""
     try:
         draft.rename(path)
     except OSError:
@@ -93,17 +93,15 @@ def _sync(path: Path) -> None:
 
 
 def _prune(folder: Path, round_: int, keep: int) -> None:
-    """Later rounds are left alone: they are damaged, or another worker has just written them."""
+    """Drop old checkpoints. Later rounds stay: they are damaged, or have just been written."""
     ours = [(number, path) for number, path in checkpoints_in(folder) if number <= round_]
     best = [entry for entry in ours if entry[1].name.endswith("-best")]
     ours = [entry for entry in ours if entry not in best]
     for number, path in ours[keep:] + best[1:]:
         # Hidden first, so that a kill cannot leave half a checkpoint under a good name.
-        doomed = path.with_name(f".{number}.{secrets.token_hex(4)}.draft")
-        try:
-            path.rename(doomed)
-        except FileNotFoundError:
-            continue
+        hidden = path.with_name(f".{number}.{secrets.token_hex(4)}.draft")
+        with contextlib.suppress(FileNotFoundError):
+            path.rename(hidden)
     oldest_kept = ours[:keep][-1][0] if ours else 0
     for draft in (folder / "checkpoints").glob(".*.draft"):
         number_text = draft.name.split(".")[1]

@@ -31,7 +31,7 @@ _held_here: set[Path] = set()
 
 
 class Unwritable(UsageError):
-    """The file system will not have the folder."""
+    """The run folder cannot be made or locked."""
 
 
 class RunFolder:

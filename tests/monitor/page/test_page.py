@@ -30,10 +30,10 @@ NON_FINITE = (math.nan, math.inf, -math.inf)
 
 
 def hostile_run():
-    crew = (Worker(0, HOST, 100, MARKUP), Worker(1, "__proto__", 101, "cpu"))
+    cohort = (Worker(0, HOST, 100, MARKUP), Worker(1, "__proto__", 101, "cpu"))
     yield BEGAN, r.Opened(f"/runs/{MARKUP}")
-    yield from ((BEGAN, r.Entered(worker, Hardware(cpu=MARKUP))) for worker in crew)
-    yield BEGAN, r.Started(workers=crew, epochs=2, samples=120)
+    yield from ((BEGAN, r.Entered(worker, Hardware(cpu=MARKUP))) for worker in cohort)
+    yield BEGAN, r.Started(workers=cohort, epochs=2, samples=120)
     yield BEGAN, r.Metadata({name: name for name in NAMES})
     model = ModelView(
         label=MARKUP,
@@ -67,7 +67,7 @@ def hostile_run():
         yield BEGAN + step, round_
         yield BEGAN + step, r.Telemetry(0, ({"training": 1.0},), Resources(cpu_pct=bad))
     yield BEGAN + 6, r.Epoch(epoch=0, duration_s=6.0, metrics=metrics, samples=120)
-    yield BEGAN + 6, r.Departed(crew[0], "lost")
+    yield BEGAN + 6, r.Departed(cohort[0], "lost")
     yield from ((BEGAN + 6, r.Alert("lost", name, 0)) for name in NAMES)
     yield BEGAN + 7, r.Ended(1, MARKUP)
 
@@ -274,7 +274,7 @@ def test_a_plain_loop_shows_only_what_was_measured(open_tab, tmp_path):
     tab = open_tab(write_report(tmp_path / "r.html", plain_loop(), live=True))
 
     assert list(tab.figures()) == ["Elapsed", "Step", "Throughput", "loss"]
-    assert tab.texts("h2:visible") == ["Metrics", "Pace"]
+    assert tab.texts("h2:visible") == ["Metrics", "ProgressEstimator"]
     assert tab.texts("#pace h3:visible") == ["Throughput"]
     assert tab.page.get_by_role("progressbar").count() == 0
     assert tab.chart("loss").locator(".scatterlayer .point").count() == 1

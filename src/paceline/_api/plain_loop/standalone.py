@@ -11,8 +11,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from paceline import _device
 from paceline._monitor.run_output import RunOutput
-from paceline._monitor.sensors import Sensors, gpu_in_use
+from paceline._monitor.sensors import Sensors
 from paceline._monitor.sinks.log import LogReader
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._monitor.summary.summary import Summary
@@ -43,7 +44,7 @@ class StandaloneMonitor:
         self._lock = threading.RLock()  # The telemetry thread adds records too.
         self._worker = Worker(0, socket.gethostname(), os.getpid())
         self._usage = Usage()
-        self._sensors = Sensors(gpu_in_use)
+        self._sensors = Sensors(_device.gpu_in_use)
         self._telemetry = TelemetrySender(ActivityTimer("training"), self._sensors, self._measured)
         self._meter = Meter(rollups)
         self._epoch_end_meter = Meter({})
@@ -165,13 +166,12 @@ class StandaloneMonitor:
         self._add(record)
 
     def _add_hardware(self) -> None:
-        gpu = gpu_in_use()
-        self._worker = replace(self._worker, device="cpu" if gpu is None else f"cuda:{gpu}")
+        self._worker = replace(self._worker, device=str(_device.gpu_or_host(_device.gpu_in_use())))
         self._add(r.Entered(self._worker, self._sensors.hardware()))
 
     def _measured(self, telemetry: Telemetry) -> None:
         with self._lock:
-            if telemetry.resources.vram_total and self._worker.device == "cpu":
+            if telemetry.resources.vram_total and self._worker.device == str(_device.HOST):
                 self._add_hardware()  # The script has moved to a GPU since.
             self._usage.add(0, self._worker.host, self._worker.device, telemetry.resources)
             self._add(r.Telemetry(0, telemetry.slices, telemetry.resources))

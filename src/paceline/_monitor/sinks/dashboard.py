@@ -17,14 +17,14 @@ from urllib.parse import quote
 from aiohttp import web
 
 from paceline._monitor.sinks.document import document
-from paceline._monitor.sinks.view import Viewer
+from paceline._monitor.sinks.updates import PageUpdater
 from paceline._protocol.errors import UsageError
 
 TOKEN_VARIABLE = "PACELINE_DASHBOARD_TOKEN"
 
 _INTERVAL_S = 1.0
 _STALLED_S = 60.0
-_LAST_WORDS_S = 1.0
+_SHUTDOWN_S = 1.0
 _MAX_BROWSERS = 32
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -33,13 +33,15 @@ _HEADERS = {
     "X-Frame-Options": "DENY",
 }
 
-# A stranger's malformed request is no news for the person who reads the run's output.
+# An unknown client's malformed request is no news for the person who reads the run's output.
 _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 
 
 class Dashboard:
+    """The HTTP server of the live page. Beyond loopback it asks for a token."""
+
     def __init__(
-        self, address: int | str, secret: bytes, update: Callable[[Viewer], dict[str, Any]]
+        self, address: int | str, secret: bytes, update: Callable[[PageUpdater], dict[str, Any]]
     ) -> None:
         """`address` is PORT or HOST:PORT. Raises `UsageError` if it cannot be had."""
         self._socket = _listen(address)
@@ -59,10 +61,10 @@ class Dashboard:
         self._thread.start()
 
     def close(self) -> None:
-        """Browsers that keep up get the last state first."""
+        """Stop serving. Browsers that keep up get the last state first."""
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._closing.set)
-        self._thread.join(3 * _LAST_WORDS_S)
+        self._thread.join(3 * _SHUTDOWN_S)
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -73,7 +75,7 @@ class Dashboard:
         app.add_routes(
             [web.get("/", self._page), web.get("/events", self._events, allow_head=False)]
         )
-        runner = web.AppRunner(app, access_log=None, logger=_SILENT, shutdown_timeout=_LAST_WORDS_S)
+        runner = web.AppRunner(app, access_log=None, logger=_SILENT, shutdown_timeout=_SHUTDOWN_S)
         await runner.setup()
         await web.SockSite(runner, self._socket).start()
         await self._closing.wait()
@@ -83,11 +85,11 @@ class Dashboard:
         await runner.cleanup()
 
     async def _page(self, request: web.Request) -> web.Response:
-        self._admit(request)
+        self._authorize(request)
         return web.Response(text=document(None), content_type="text/html", headers=_HEADERS)
 
     async def _events(self, request: web.Request) -> web.StreamResponse:
-        self._admit(request)
+        self._authorize(request)
         if self._browsers >= _MAX_BROWSERS:
             raise web.HTTPServiceUnavailable(text=f"{_MAX_BROWSERS} browsers are watching already")
         response = web.StreamResponse(headers={**_HEADERS, "Content-Type": "text/event-stream"})
@@ -103,19 +105,19 @@ class Dashboard:
         return response
 
     async def _follow(self, response: web.StreamResponse) -> None:
-        """The next update is made only when the last has gone out, so nothing queues up."""
-        viewer = Viewer()
+        """Send updates, each made only when the last has gone out, so that nothing queues up."""
+        updater = PageUpdater()
         await response.write(b"retry: 1000\n\n")
         while True:
             last = self._closing.is_set()
-            update = json.dumps(self._update(viewer), separators=(",", ":"))
+            update = json.dumps(self._update(updater), separators=(",", ":"))
             await asyncio.wait_for(response.write(f"data: {update}\n\n".encode()), _STALLED_S)
             if last:
                 return
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), _INTERVAL_S)
 
-    def _admit(self, request: web.Request) -> None:
+    def _authorize(self, request: web.Request) -> None:
         if self._token:
             given = request.query.get("token", "")
             if not hmac.compare_digest(_raw(given), _raw(self._token)):

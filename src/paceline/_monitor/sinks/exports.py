@@ -1,4 +1,4 @@
-"""A story as files: the report, a table, and plain text."""
+"""Writes a run's summary as files: the report, a table, and plain text."""
 
 import contextlib
 import csv
@@ -7,11 +7,10 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from paceline._monitor import words
 from paceline._monitor.sinks.document import document
-from paceline._monitor.sinks.view import Viewer
+from paceline._monitor.sinks.updates import PageUpdater
 from paceline._monitor.summary.summary import Summary
 from paceline._protocol.errors import UsageError
 
@@ -27,69 +26,60 @@ def save(path: str | os.PathLike[str], pieces: Iterable[str]) -> None:
     target = Path(path).expanduser()
     try:
         # A device or a pipe is added to and never replaced, even if /dev/stdout leads to a file.
-        in_place = target.exists() and (not target.is_file() or target.parent in _DEVICES)
-        target = target if in_place else target.resolve()
+        if target.exists() and (not target.is_file() or target.parent in _DEVICES):
+            return _write(target, "a", pieces)
+        target = target.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        name = f".{os.getpid()}-{threading.get_ident()}.tmp"
-        draft = target if in_place else target.with_name(name)
+        draft = target.with_name(f".{os.getpid()}-{threading.get_ident()}.tmp")
         try:
-            mode = "a" if in_place else "w"
-            with draft.open(mode, encoding="utf-8", errors="backslashreplace", newline="") as file:
-                file.writelines(pieces)
-            if not in_place:
-                draft.replace(target)
+            _write(draft, "w", pieces)
+            draft.replace(target)
         finally:
-            if not in_place:
-                with contextlib.suppress(OSError):
-                    draft.unlink()
+            with contextlib.suppress(OSError):
+                draft.unlink()
     except OSError as error:
         why = "a part of that path is a file" if isinstance(error, FileExistsError) else None
         raise UsageError(f"cannot write {path}: {why or error.strerror}") from None
 
 
-def page(update: dict[str, Any]) -> Iterator[str]:
-    yield document(update)
+def _write(path: Path, mode: str, pieces: Iterable[str]) -> None:
+    with path.open(mode, encoding="utf-8", errors="backslashreplace", newline="") as file:
+        file.writelines(pieces)
 
 
-def report(story: Summary, *, live: bool) -> Iterator[str]:
-    return page(Viewer().update(story, live=live))
+def report(summary: Summary, *, live: bool) -> Iterator[str]:
+    yield document(PageUpdater().update(summary, live=live))
 
 
-def table(story: Summary) -> Iterator[str]:
+def table(summary: Summary) -> Iterator[str]:
     """One row an epoch, counted from 1. A cell for what was not measured is empty."""
-    names = list(dict.fromkeys(name for epoch in story.epochs for name in epoch.metrics))
+    names = list(dict.fromkeys(name for epoch in summary.epochs for name in epoch.metrics))
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["epoch", "duration_s", *_headings(names), *_RESOURCE_COLUMNS])
-    for epoch in story.epochs:
-        used = (getattr(epoch.resources, name) for name in _RESOURCE_COLUMNS)
-        writer.writerow(
-            [
-                epoch.epoch + 1,
-                round(epoch.duration_s, 6),
-                *(epoch.metrics.get(name) for name in names),
-                *(
-                    value if value is None else round(value, 1 if "pct" in name else None)
-                    for name, value in zip(_RESOURCE_COLUMNS, used, strict=True)
-                ),
-            ]
-        )
+    for epoch in summary.epochs:
+        row: list[float | None] = [epoch.epoch + 1, round(epoch.duration_s, 6)]
+        row += map(epoch.metrics.get, names)
+        for name in _RESOURCE_COLUMNS:
+            used = getattr(epoch.resources, name)
+            row.append(None if used is None else round(used, 1 if "pct" in name else None))
+        writer.writerow(row)
     yield text.getvalue()
 
 
-def text_log(story: Summary) -> Iterator[str]:
+def text_log(summary: Summary) -> Iterator[str]:
     """The epochs as the terminal showed them, and then the alerts."""
-    for name, value in story.metadata.items():
+    for name, value in summary.metadata.items():
         yield words.printable(f"# {name}: {value}") + "\n"
-    for epoch in story.epochs:
-        yield words.epoch_line(epoch, story.pace.epochs, None, story.unit) + "\n"
-    for notice in story.notices:
-        yield words.printable(f"# {words.clock(story.unix_time(notice.at))} {notice.text}") + "\n"
-    yield f"# total: {words.duration(sum(epoch.duration_s for epoch in story.epochs))}\n"
+    for epoch in summary.epochs:
+        yield words.epoch_line(epoch, summary.estimator.epochs, None, summary.unit) + "\n"
+    for notice in summary.notices:
+        yield words.printable(f"# {words.clock(summary.unix_time(notice.at))} {notice.text}") + "\n"
+    yield f"# total: {words.duration(sum(epoch.duration_s for epoch in summary.epochs))}\n"
 
 
 def _headings(names: list[str]) -> Iterator[str]:
-    """A spreadsheet must not run a name as a formula, and no two columns may share one."""
+    """Distinct column headings, none of which a spreadsheet would run as a formula."""
     taken = {"epoch", "duration_s", *_RESOURCE_COLUMNS}
     for name in names:
         heading = words.printable(name)

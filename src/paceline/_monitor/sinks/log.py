@@ -1,5 +1,6 @@
 """The record stream on disk, as JSON Lines."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -14,23 +15,25 @@ from paceline._protocol.jsonable import jsonable
 from paceline._protocol.records import Record
 
 FORMAT = 1
-MAX_BYTES = 32 * 2**20
+_MAX_BYTES = 32 * 2**20
 
 NEWER, OLDER = "records.jsonl", "records.1.jsonl"
 
 _MAX_LINE_BYTES = 256 * 2**20
 _LAST_TIME = 1e11  # In the year 5138.
-_ANY_NUMBER = frozenset({"metrics", "sums", "drift", "status", "settings", "view", "story"})
+_ANY_NUMBER = frozenset({"metrics", "sums", "drift", "status", "settings", "view", "summary"})
 _FORMAT_LINE = json.dumps({"type": "format", "version": FORMAT}).encode() + b"\n"
 
 
 class Recap(msgspec.Struct, tag="recap"):
-    """Stands for all records before it, so that dropping their file loses only detail."""
+    """The summary of all records before it, so that dropping their file loses only detail."""
 
-    story: Summary
+    summary: Summary = msgspec.field(name="story")
 
 
 class _Head(msgspec.Struct):
+    """The fields that any line may have, whatever its type."""
+
     type: str
     time: float = 0.0
     version: int = 0
@@ -42,15 +45,14 @@ class RecordLog:
     Both ways to write raise `OSError` if they did not. A later try may work.
     """
 
-    def __init__(self, folder: Path, max_bytes: int = MAX_BYTES) -> None:
+    def __init__(self, folder: Path) -> None:
         self.path = folder / NEWER
-        self._max_bytes = max_bytes
         self._fd: int | None = None
-        self._size_bytes = self._recap_bytes = 0
+        self._size_bytes = self._snapshot_bytes = 0
 
     @property
     def full(self) -> bool:
-        return self._size_bytes - self._recap_bytes > self._max_bytes
+        return self._size_bytes - self._snapshot_bytes > _MAX_BYTES
 
     def write(self, record: Record | Recap, time: float) -> None:
         try:
@@ -61,19 +63,19 @@ class RecordLog:
             self.close()
             raise
 
-    def start_afresh(self, story: Summary, time: float) -> None:
-        """`story` has every record written so far."""
+    def rotate(self, summary: Summary, time: float) -> None:
+        """Begin a new file with `summary`, which has every record written so far."""
         self.close()
         # Should this fail, the next try comes after a few more records, and not after each.
-        self._recap_bytes = self._size_bytes - self._max_bytes * 15 // 16
+        self._snapshot_bytes = self._size_bytes - _MAX_BYTES * 15 // 16
         draft = self.path.with_suffix(".tmp")
         try:
-            recap_bytes = draft.write_bytes(_FORMAT_LINE + _line(Recap(story), time))
+            snapshot_bytes = draft.write_bytes(_FORMAT_LINE + _line(Recap(summary), time))
             self.path.replace(self.path.with_name(OLDER))
             draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)
-        self._size_bytes = self._recap_bytes = recap_bytes
+        self._size_bytes = self._snapshot_bytes = snapshot_bytes
 
     def close(self) -> None:
         if self._fd is not None:
@@ -110,10 +112,8 @@ class LogReader:
     """Reads what the log held when this was made, and passes over lines that it cannot read."""
 
     def __init__(self, folder: Path) -> None:
-        self._sizes = {}
-        for path in (folder / OLDER, folder / NEWER):
-            if path.is_file():
-                self._sizes[path] = path.stat().st_size
+        paths = (folder / OLDER, folder / NEWER)
+        self._sizes = {path: path.stat().st_size for path in paths if path.is_file()}
         self._unread: dict[Path, list[int]] = {}  # Line numbers.
         self._torn: Path | None = None
 
@@ -122,31 +122,32 @@ class LogReader:
 
     @property
     def complaints(self) -> list[str]:
-        said = [
+        texts = [
             f"{path}:{lines[0]}: this line{f' and {len(lines) - 1:,} more' * (len(lines) > 1)} "
             "could not be read; all others were"
             for path, lines in self._unread.items()
         ]
         if self._torn:
-            said.append(f"{self._torn} ends in a torn line, as after a crash; all others were read")
-        return said
+            torn = f"{self._torn} ends in a torn line, as after a crash; all others were read"
+            texts.append(torn)
+        return texts
 
     def story(self) -> Summary:
-        """Raises `OSError`, or `UsageError` for a later format."""
+        """Fold the whole log. Raises `OSError`, or `UsageError` for a later format."""
         paths = list(self._sizes)
         if len(paths) == 2 and isinstance(next(self._entries(paths[1]), [None])[0], Recap):
             del paths[0]
-        story = Summary()
+        summary = Summary()
         for path in paths:
             for entry, time in self._entries(path):
                 if isinstance(entry, Recap):
-                    story = entry.story
+                    summary = entry.summary
                 else:
-                    story.add(entry, time)
-        return story
+                    summary.add(entry, time)
+        return summary
 
     def records(self) -> Iterator[tuple[Record, float]]:
-        """Those that are still there one by one, each with its Unix time."""
+        """The records that rotation has not dropped, each with its Unix time."""
         for path in self._sizes:
             for entry, time in self._entries(path):
                 if not isinstance(entry, Recap):
@@ -193,13 +194,11 @@ def _is_plausible(value: object) -> bool:
     return not isinstance(value, tuple) or all(map(_is_plausible, value))
 
 
-_decoders: dict[object, msgspec.json.Decoder[Any]] = {}
+_decoder = functools.cache(functools.partial(msgspec.json.Decoder, strict=False))
 
 
 def _decode(line: bytes, kind: Any) -> Any:
-    if kind not in _decoders:
-        _decoders[kind] = msgspec.json.Decoder(kind, strict=False)
     try:
-        return _decoders[kind].decode(line)
+        return _decoder(kind).decode(line)
     except ValueError:  # Python's reader also takes a BOM, and the escapes in odd file names.
         return msgspec.convert(json.loads(line), kind, strict=False, str_keys=True)

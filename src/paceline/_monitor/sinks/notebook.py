@@ -14,6 +14,8 @@ _HEIGHT_PX = 900
 
 
 class NotebookView:
+    """Shows the report in a sandboxed frame, at most once in a cell."""
+
     def __init__(self, page: Callable[[], str | None]) -> None:
         """`page` gives the report as it stands, or None if there is none yet."""
         self._page = page
@@ -36,7 +38,7 @@ class NotebookView:
         )
 
     def show(self) -> None:
-        """Outside a notebook this does nothing."""
+        """Display the report below the running cell. Outside a notebook this does nothing."""
         if (shell := notebook_shell()) and (frame := self.html()):
             bundle = {"text/html": frame, "text/plain": "<Paceline report>"}
             sys.modules["IPython.display"].display(bundle, raw=True)

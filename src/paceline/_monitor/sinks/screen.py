@@ -14,6 +14,8 @@ _ERASE = "\r\x1b[K"
 
 
 class _Screen:
+    """Serialises writes by Paceline, the script and workers, and keeps them clear of the bar."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._bar_on: TextIO | None = None
@@ -54,7 +56,7 @@ class _Screen:
                 stream.flush()
 
     def width(self) -> int | None:
-        """None where a bar would not be redrawn in place."""
+        """The terminal's columns, or None where a bar would not be redrawn in place."""
         with contextlib.suppress(AttributeError, OSError, ValueError):
             fd = sys.stdout.fileno()
             if _is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb":
@@ -82,7 +84,7 @@ class _Screen:
 
     @contextlib.contextmanager
     def cleared(self, *, leaves_line_open: bool = False) -> Iterator[None]:
-        """For writing. The bar comes back with the next news."""
+        """Lock the screen and erase the bar, which comes back when it is next drawn."""
         with self._lock:
             bar_on, self._bar_on = self._bar_on, None
             _put(bar_on, _ERASE)
@@ -94,7 +96,7 @@ class _Screen:
             yield
 
     def hold_across_forks(self) -> None:
-        """A child that is forked while a thread writes would find the stream locked for good."""
+        """Hold the lock over each fork, or the child could find a stream locked for good."""
         os.register_at_fork(
             before=lambda: self._lock.acquire(),
             after_in_parent=lambda: self._lock.release(),
@@ -103,16 +105,18 @@ class _Screen:
 
     @contextlib.contextmanager
     def _hooked(self, stream: Any) -> Iterator[None]:
-        """The stream itself is changed, because a logging handler holds it from before."""
+        """Wrap `write` on the stream itself, because a logging handler holds it from before."""
         write = stream.write
-        stream.write = hook = functools.partial(self._pass_on, stream, write, os.getpid())
+        stream.write = hook = functools.partial(self._write_for_script, stream, write, os.getpid())
         try:
             yield
         finally:
             if stream.write is hook:
                 stream.write = write
 
-    def _pass_on(self, stream: TextIO, write: Callable[[str], int], pid: int, text: str) -> int:
+    def _write_for_script(
+        self, stream: TextIO, write: Callable[[str], int], pid: int, text: str
+    ) -> int:
         if not isinstance(text, str) or not text:
             return write(text)
         with self._lock:

@@ -15,53 +15,53 @@ _SUFFIX = ".paceline"
 _Point = tuple[int, float, Metrics]  # The step, the Unix time, and the values by tag.
 
 
-def write_events(folder: Path, records: Iterable[tuple[r.Record, float]], story: Summary) -> None:
-    """Replaces an earlier export in that folder, which would otherwise be drawn as well."""
+def write_events(folder: Path, records: Iterable[tuple[r.Record, float]], summary: Summary) -> None:
+    """Write the events in place of an earlier export, which would otherwise be drawn as well."""
     try:
         from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.compat.proto.summary_pb2 import Summary as Scalars
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
     except ImportError:
         raise UsageError(
             "TensorBoard events need the tensorboard package; install it, or Paceline's extra "
             "of that name"
         ) from None
-    points = _points(records, story)
+    points = _points(records, summary)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for earlier in folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
             earlier.unlink()
         writer = EventFileWriter(str(folder), filename_suffix=_SUFFIX)
         for step, time, metrics in points:
-            values = [Summary.Value(tag=k, simple_value=_single(v)) for k, v in metrics.items()]
-            writer.add_event(Event(step=step, wall_time=time, summary=Summary(value=values)))
+            values = [Scalars.Value(tag=k, simple_value=_single(v)) for k, v in metrics.items()]
+            writer.add_event(Event(step=step, wall_time=time, summary=Scalars(value=values)))
         writer.close()
     except OSError as error:
         raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
 
 
-def _points(records: Iterable[tuple[r.Record, float]], story: Summary) -> list[_Point]:
+def _points(records: Iterable[tuple[r.Record, float]], summary: Summary) -> list[_Point]:
     rounds: list[_Point] = []
     for record, time in records:
         if isinstance(record, r.Round) and record.metrics:
             while rounds and rounds[-1][0] > min(record.step - record.steps, record.step - 1):
                 rounds.pop()
             rounds.append((record.step, time, record.metrics))
-    # For rounds that the log has dropped, the story still has the means.
-    began, first = story.unix_time(0.0), rounds[0][0] if rounds else math.inf
+    # For rounds that the log has dropped, the summary still has the means.
+    began, first = summary.unix_time(0.0), rounds[0][0] if rounds else math.inf
     earlier = [
         (int(bucket.x), began, {name: bucket.mean})
-        for name, series in story.charts.curves.get(RUN, {}).get("metric", {}).items()
+        for name, series in summary.charts.curves.get(RUN, {}).get("metric", {}).items()
         for bucket in series.buckets
         if bucket.x < first and bucket.mean is not None
     ]
     epochs, time = [], began
-    for epoch in story.epochs:
+    for epoch in summary.epochs:
         time += epoch.duration_s
         epochs.append((epoch.epoch + 1, time, {f"epoch/{k}": v for k, v in epoch.metrics.items()}))
-    return [*earlier, *(point for point in rounds if point[0] <= story.step), *epochs]
+    return [*earlier, *(point for point in rounds if point[0] <= summary.step), *epochs]
 
 
 def _single(value: float) -> float:
-    """Events hold 32-bit floats."""
+    """Overflow to infinity, because events hold 32-bit floats."""
     return math.copysign(math.inf, value) if abs(value) > 3.4e38 else value

@@ -1,4 +1,4 @@
-"""The record stream as a person reads it."""
+"""Prints a run's records: a line for each epoch, a progress bar, warnings and a closing table."""
 
 import sys
 import time
@@ -6,7 +6,7 @@ from typing import Literal
 
 from paceline._monitor import words
 from paceline._monitor.sinks.screen import screen
-from paceline._monitor.summary.pace import Pace
+from paceline._monitor.summary.progress import ProgressEstimator
 from paceline._monitor.summary.workers import WorkerTotals
 from paceline._protocol import records as r
 
@@ -17,15 +17,15 @@ _REDRAW_S = 0.1
 
 
 class Terminal:
-    """Progress goes to standard output. Warnings and errors go to standard error."""
+    """Prints progress to standard output, and warnings and errors to standard error."""
 
     def __init__(self, verbosity: Verbosity = "normal", *, summary: bool = True) -> None:
         self._verbosity = verbosity
         self._summary = summary
         self._folder = ""
         self._unit: r.Unit = "sample"
-        self._pace = Pace()
-        self._crew = WorkerTotals()
+        self._estimator = ProgressEstimator()
+        self._workers = WorkerTotals()
         self._epochs = 0
         self._open_s = 0.0  # In the rounds of an epoch that has not ended.
         self._elapsed_s = 0.0
@@ -33,8 +33,8 @@ class Terminal:
         self._drawn_at = 0.0
 
     def show(self, record: r.Record) -> None:
-        self._pace.add(record)
-        self._crew.add(record)
+        self._estimator.add(record)
+        self._workers.add(record)
         match record:
             case r.Opened(folder, settings):
                 self._folder = folder
@@ -53,8 +53,8 @@ class Terminal:
             case r.Epoch():
                 self._round, self._epochs = None, self._epochs + 1
                 self._elapsed_s, self._open_s = self._elapsed_s + record.duration_s, 0.0
-                pace = self._pace
-                self.say(words.epoch_line(record, pace.epochs, pace.eta_s, self._unit))
+                estimator = self._estimator
+                self.say(words.epoch_line(record, estimator.epochs, estimator.eta_s, self._unit))
             case r.Checkpoint():
                 self._detail(f"rank {record.rank} saved {record.path}")
             case r.Note(text, detail=True):
@@ -101,26 +101,26 @@ class Terminal:
         self.say(f"paceline: {', '.join(parts)}, in {self._folder}")
 
     def _draw_bar(self) -> None:
-        round_, pace, now = self._round, self._pace, time.monotonic()
+        round_, estimator, now = self._round, self._estimator, time.monotonic()
         if round_ is None or self._verbosity == "quiet" or now < self._drawn_at + _REDRAW_S:
             return
         # Drawn only once, it leaves alone a prompt at which the script then waits.
         self._round, self._drawn_at = None, now
         if (width := screen.width()) is None:
             return
-        parts = [words.epoch_name(round_.epoch, pace.epochs)]
-        if (done := pace.within_epoch) is None:
+        parts = [words.epoch_name(round_.epoch, estimator.epochs)]
+        if (done := estimator.within_epoch) is None:
             parts.append(words.count(round_.trained, self._unit))
         else:
             parts.append(f"[{'#' * int(done * _BAR_CELLS):-<{_BAR_CELLS}}] {done:4.0%}")
-        if (eta_s := pace.eta_s) is not None:
+        if (eta_s := estimator.eta_s) is not None:
             parts.append(f"ETA {words.duration(eta_s)}")
         text = "  ".join([*parts, *words.metrics(round_.metrics)])
         # A bar that wraps cannot be erased, and a character outside ASCII may fill two columns.
         screen.show_bar(text[: max(0, width - 1 - sum(not c.isascii() for c in text[:width]))])
 
     def _sum_up(self) -> None:
-        total, took = self._crew.samples, words.duration(self._elapsed_s + self._open_s)
+        total, took = self._workers.samples, words.duration(self._elapsed_s + self._open_s)
         if self._unit == "step":
             report = f"; the report is {self._folder}/report.html" if self._folder else ""
             done = (self._epochs, "epoch") if self._epochs else (total, "step")
@@ -130,11 +130,11 @@ class Terminal:
         if not total:
             return
         self.say(f"  rank  {'device':<8}{words.plural(self._unit):>14}{'share':>8}{'idle':>16}")
-        for rank, tally in sorted(self._crew.tallies.items()):
-            idle = f"{words.duration(tally.idle_s)} ({tally.idle_s / (tally.present_s or 1):.0%})"
+        for rank, stats in sorted(self._workers.by_rank.items()):
+            idle = f"{words.duration(stats.idle_s)} ({stats.idle_s / (stats.present_s or 1):.0%})"
             self.say(
-                f"  {rank:>4}  {tally.worker.device:<8}{tally.samples:>14,}"
-                f"{tally.samples / total:>8.1%}{idle:>16}{'  gone' if tally.gone else ''}"
+                f"  {rank:>4}  {stats.worker.device:<8}{stats.samples:>14,}"
+                f"{stats.samples / total:>8.1%}{idle:>16}{'  gone' if stats.gone else ''}"
             )
 
 

@@ -19,19 +19,21 @@ _NAMES = {
 _JITTER_US = round(JITTER_S * 1e6)
 
 
-def trace(records: Iterable[tuple[r.Record, float]], story: Summary) -> Iterator[str]:
-    """A host is a process, and a worker one of its threads."""
+def trace(records: Iterable[tuple[r.Record, float]], summary: Summary) -> Iterator[str]:
+    """The trace's JSON in pieces. A host is a process, and a worker one of its threads."""
     yield '{"displayTimeUnit":"ms","traceEvents":['
-    for count, event in enumerate(_events(records, story)):
+    for count, event in enumerate(_events(records, summary)):
         yield ("," if count else "") + "\n" + json.dumps(event)
     yield "\n]}\n"
 
 
-def _events(records: Iterable[tuple[r.Record, float]], story: Summary) -> Iterator[dict[str, Any]]:
+def _events(
+    records: Iterable[tuple[r.Record, float]], summary: Summary
+) -> Iterator[dict[str, Any]]:
     hosts: dict[str, int] = {}
     threads: dict[int, dict[str, int]] = {}
-    for rank, tally in sorted(story.crew.tallies.items()):
-        worker = tally.worker
+    for rank, stats in sorted(summary.workers.by_rank.items()):
+        worker = stats.worker
         # Perfetto takes 0 for the idle task, and a thread with its process's id for the main one.
         pid = hosts.setdefault(worker.host, 1_000_000 + len(hosts))
         ids = threads[rank] = {"pid": pid, "tid": rank + 1}
@@ -39,7 +41,7 @@ def _events(records: Iterable[tuple[r.Record, float]], story: Summary) -> Iterat
         name = f"rank {rank} ({worker.device})"
         yield {"ph": "M", "name": "thread_name", "args": {"name": name}, **ids}
 
-    origin = story.unix_time(0.0)
+    origin = summary.unix_time(0.0)
     ends_us: dict[int, int] = {}
     for record, time in records:
         now_us = max(0, round((time - origin) * 1e6))

@@ -1,8 +1,8 @@
 """One sentence on what holds a run back."""
 
 from paceline._monitor.summary.summary import Summary
-from paceline._monitor.summary.workers import Tally
-from paceline._protocol.telemetry import ACTIVITIES, Activity, Slice
+from paceline._monitor.summary.workers import WorkerStats
+from paceline._protocol.telemetry import ACTIVITIES, Activity
 
 _NOTABLE = 0.1  # Of the workers' time.
 _BUSY_GPU_PCT = 60.0
@@ -16,34 +16,35 @@ _DOING: dict[Activity, str] = {
 }
 
 
-def bottleneck(story: Summary) -> str:
-    """For a live run it goes by the last half minute or so, and for an ended one by all of it."""
-    tallies = list(story.crew.tallies.values()) if story.ended else story.crew.present()
-    spent = {t.worker.rank: t.spent if story.ended else t.recently_spent for t in tallies}
+def bottleneck(summary: Summary) -> str:
+    """Judge a live run by its last half minute or so, and an ended one by all of it."""
+    ended, workers = summary.ended, summary.workers
+    members = list(workers.by_rank.values()) if ended else workers.present()
+    spent = {m.worker.rank: m.spent if ended else m.recently_spent for m in members}
     total_s = sum(sum(each.values()) for each in spent.values())
     if not total_s:
-        return "Nothing has been timed yet." if not story.ended else "Nothing was timed."
-    if story.unit == "step":
-        return _of_a_plain_loop(story, tallies)
+        return "Nothing was timed." if ended else "Nothing has been timed yet."
+    if summary.unit == "step":
+        return _of_a_plain_loop(summary, members)
 
-    def part(tally: Tally, activity: Activity) -> float:
-        own: Slice = spent[tally.worker.rank]
+    def part(stats: WorkerStats, activity: Activity) -> float:
+        own = spent[stats.worker.rank]
         return own.get(activity, 0.0) / (sum(own.values()) or 1.0)
 
-    tallies = [tally for tally in tallies if spent[tally.worker.rank]]
+    members = [stats for stats in members if spent[stats.worker.rank]]
     shares = {a: sum(each.get(a, 0.0) for each in spent.values()) / total_s for a in ACTIVITIES}
     worst = max((a for a in ACTIVITIES if a != "training"), key=shares.__getitem__)
     of_the_time = f"{shares[worst]:.0%} of the time"
     if shares[worst] < _NOTABLE:
         return f"Compute is the bottleneck: {shares['training']:.0%} of the time goes to training."
     if worst == "data":
-        hungry = max(tallies, key=lambda tally: part(tally, "data"))
+        starved = max(members, key=lambda stats: part(stats, "data"))
         return (
-            f"Loading data is the bottleneck: {hungry.worker} waits for batches "
-            f"{part(hungry, 'data'):.0%} of its time."
+            f"Loading data is the bottleneck: {starved.worker} waits for batches "
+            f"{part(starved, 'data'):.0%} of its time."
         )
     if worst == "peers":
-        slow = min(tallies, key=lambda tally: part(tally, "peers"))
+        slow = min(members, key=lambda stats: part(stats, "peers"))
         doing = max(ACTIVITIES, key=lambda activity: part(slow, activity))
         return (
             f"Waiting for peers is the bottleneck: it takes {of_the_time}, and {slow.worker} "
@@ -51,16 +52,16 @@ def bottleneck(story: Summary) -> str:
         )
     what = {
         # A worker that is alone sends nothing, but still checks, copies and saves its weights.
-        "exchange": "Exchanging weights" if len(tallies) > 1 else "Committing weights",
+        "exchange": "Exchanging weights" if len(members) > 1 else "Committing weights",
         "evaluating": "Evaluation",
         "script": "The script's code between epochs",
     }
     return f"{what[worst]} is the bottleneck: it takes {of_the_time}."
 
 
-def _of_a_plain_loop(story: Summary, tallies: list[Tally]) -> str:
-    """A `Monitor` does not see the loop wait, so all it has to go by is the GPU."""
-    known = story.epochs[-1].resources if story.ended and story.epochs else tallies[0].resources
+def _of_a_plain_loop(summary: Summary, members: list[WorkerStats]) -> str:
+    """Judge by the GPU's use alone, because a `Monitor` does not see the loop wait."""
+    known = (summary.epochs[-1] if summary.ended and summary.epochs else members[0]).resources
     if known.gpu_pct is None:
         return "The bottleneck is not known: a Monitor does not see what the loop waits for."
     if known.gpu_pct >= _BUSY_GPU_PCT:

@@ -1,16 +1,16 @@
 """A run's curves and timelines, each addressed by run, host or worker, within one budget."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
 
 from paceline._monitor.summary.series import Series
 from paceline._monitor.summary.timeline import Timeline
-from paceline._monitor.summary.workers import Tally, WorkerTotals
+from paceline._monitor.summary.workers import WorkerStats, WorkerTotals
 from paceline._protocol import records as r
-from paceline._protocol.sums import Sums, add_sums, rolled_up
+from paceline._protocol.sums import add_sums, rolled_up
 from paceline._protocol.telemetry import RESOURCES, Resources, roll_up
 
 # The first two are drawn against steps, and the others against time.
@@ -37,27 +37,29 @@ def worker_scope(rank: int) -> str:
 
 
 class Charts(Struct):
+    """The data of the page's charts and of its timeline."""
+
     curves: dict[str, dict[Group, dict[str, Series]]] = {}  # By scope, group and name.
     lanes: dict[int, Timeline] = {}
     left_out: bool = False  # There were more metrics than curves to be had.
     rolled_up_at: float | None = None
 
-    def add_round(self, record: r.Round, crew: WorkerTotals, now: float) -> None:
+    def add_round(self, record: r.Round, workers: WorkerTotals, now: float) -> None:
         self._plot(RUN, "metric", record.step, record.metrics, _MAX_POINTS)
         pace = {"window_s": record.window_s, "drift": record.drift, "sync_s": record.sync_s}
         self._plot(RUN, "pace", now, pace, _MAX_POINTS)
-        by_scope: dict[str, list[r.Share]] = defaultdict(list, {RUN: list(record.shares)})
+        by_scope = defaultdict(list, {RUN: list(record.shares)})
         for share in record.shares:
-            if tally := crew.tallies.get(share.rank):
+            if stats := workers.by_rank.get(share.rank):
                 by_scope[worker_scope(share.rank)].append(share)
-                by_scope[host_scope(tally.worker.host)].append(share)
+                by_scope[host_scope(stats.worker.host)].append(share)
         for scope, shares in by_scope.items():
-            points = _points(scope, crew)
+            points = _points(scope, workers)
             if record.duration_s:
                 rate = sum(share.samples for share in shares) / record.duration_s
                 self._plot(scope, "pace", now, {"throughput": rate}, points)
             if scope != RUN:
-                sums: Sums = add_sums(*(share.sums for share in shares))
+                sums = add_sums(*(share.sums for share in shares))
                 self._plot(scope, "metric", record.step, rolled_up(sums), points)
 
     def add_epoch(self, record: r.Epoch, step: int) -> None:
@@ -66,17 +68,17 @@ class Charts(Struct):
             series.cut(step - 1)
         self._plot(RUN, "epoch", step, record.metrics, _MAX_POINTS)
 
-    def add_vitals(self, record: r.Telemetry, crew: WorkerTotals, now: float) -> None:
-        blocks = min(_MAX_BLOCKS, _BLOCKS_FOR_ALL_WORKERS // len(crew.tallies))
+    def add_telemetry(self, record: r.Telemetry, workers: WorkerTotals, now: float) -> None:
+        blocks = min(_MAX_BLOCKS, _BLOCKS_FOR_ALL_WORKERS // len(workers.by_rank))
         lane = self.lanes.setdefault(record.rank, Timeline())
         lane.add(record.slices, now, max(_MIN_POINTS, blocks))
         own = {k: v for k, v in _readings(record.resources).items() if k not in _OF_THE_HOST}
         scope = worker_scope(record.rank)
-        self._plot(scope, "resource", now, own, _points(scope, crew))
+        self._plot(scope, "resource", now, own, _points(scope, workers))
         # Early on it is worth doing more often, so that a short run has curves too.
         if self.rolled_up_at is None or now >= self.rolled_up_at + min(_ROLL_UP_S, now / 4):
             self.rolled_up_at = now
-            self._roll_up_resources(crew, now)
+            self._roll_up_resources(workers, now)
 
     def cut(self, step: int) -> None:
         """Forget the steps after this one. They are about to be done again."""
@@ -85,19 +87,20 @@ class Charts(Struct):
                 for series in groups.get(group, {}).values():
                     series.cut(step)
 
-    def keep_only(self, crew: WorkerTotals) -> None:
-        scopes = {RUN, *map(worker_scope, crew.tallies)}
-        scopes |= {host_scope(tally.worker.host) for tally in crew.tallies.values()}
+    def keep_only(self, workers: WorkerTotals) -> None:
+        scopes = {RUN, *map(worker_scope, workers.by_rank)}
+        scopes |= {host_scope(stats.worker.host) for stats in workers.by_rank.values()}
         self.curves = {scope: groups for scope, groups in self.curves.items() if scope in scopes}
-        self.lanes = {rank: lane for rank, lane in self.lanes.items() if rank in crew.tallies}
+        self.lanes = {rank: lane for rank, lane in self.lanes.items() if rank in workers.by_rank}
 
-    def _roll_up_resources(self, crew: WorkerTotals, now: float) -> None:
-        by_scope: dict[str, list[Tally]] = defaultdict(list)
-        for tally in crew.present():
-            by_scope[RUN].append(tally)
-            by_scope[host_scope(tally.worker.host)].append(tally)
-        for scope, tallies in by_scope.items():
-            self._plot(scope, "resource", now, _readings(together(tallies)), _points(scope, crew))
+    def _roll_up_resources(self, workers: WorkerTotals, now: float) -> None:
+        by_scope: dict[str, list[WorkerStats]] = defaultdict(list)
+        for stats in workers.present():
+            by_scope[RUN].append(stats)
+            by_scope[host_scope(stats.worker.host)].append(stats)
+        for scope, members in by_scope.items():
+            used = roll_up((m.worker.host, m.worker.device, m.resources) for m in members)
+            self._plot(scope, "resource", now, _readings(used), _points(scope, workers))
 
     def _plot(
         self, scope: str, group: Group, x: float, values: Mapping[str, float | None], points: int
@@ -115,14 +118,10 @@ class Charts(Struct):
                 self.left_out = True
 
 
-def together(tallies: Sequence[Tally]) -> Resources:
-    return roll_up((each.worker.host, each.worker.device, each.resources) for each in tallies)
-
-
-def _points(scope: str, crew: WorkerTotals) -> int:
+def _points(scope: str, workers: WorkerTotals) -> int:
     if scope == RUN:
         return _MAX_POINTS
-    return max(_MIN_POINTS, min(_MAX_POINTS, _POINTS_FOR_ALL_WORKERS // len(crew.tallies)))
+    return max(_MIN_POINTS, min(_MAX_POINTS, _POINTS_FOR_ALL_WORKERS // len(workers.by_rank)))
 
 
 def _readings(resources: Resources) -> dict[str, float | None]:

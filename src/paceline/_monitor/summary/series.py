@@ -31,7 +31,7 @@ class Bucket(Struct, array_like=True):
 
 
 class Series(Struct):
-    """When it is full, neighbouring buckets merge, so all stay about as wide as each other."""
+    """A curve's points in buckets. When it is full, neighbours merge, so widths stay even."""
 
     buckets: list[Bucket] = []
     stride: int = 1  # Points in a full bucket.

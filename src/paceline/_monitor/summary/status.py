@@ -1,4 +1,4 @@
-"""Where a run stands: the head of the page, and the answer of `paceline status`."""
+"""A run's status, for the head of the page and for `paceline status`."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,9 @@ from paceline._protocol.telemetry import Resources, Slice
 Phase = Literal["starting", "training", "completed", "interrupted", "failed", "vanished"]
 
 
-class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class WorkerStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One worker's row in the status."""
+
     rank: int
     host: str
     device: str
@@ -32,7 +34,7 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Status(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """`paceline status --json` prints this, so its fields are public."""
+    """Where a run stands. `paceline status --json` prints this, so its fields are public."""
 
     name: str
     phase: Phase
@@ -49,55 +51,55 @@ class Status(Struct, frozen=True, kw_only=True, omit_defaults=True):
     metrics: Metrics
     bottleneck: str
     checkpoint: str | None = None
-    members: tuple[Member, ...]
+    members: tuple[WorkerStatus, ...]
 
 
-def status_of(story: Summary, *, live: bool) -> Status:
-    pace, crew, phase = story.pace, story.crew, _phase(story, live)
+def status_of(summary: Summary, *, live: bool) -> Status:
+    estimator, workers, phase = summary.estimator, summary.workers, _phase(summary, live)
     members = (
-        Member(
+        WorkerStatus(
             rank=rank,
-            host=tally.worker.host,
-            device=tally.worker.device,
-            state=tally.gone or "present",
-            samples=tally.samples,
-            share=tally.samples / crew.samples if crew.samples else None,
-            speed=tally.speed,
-            idle_s=tally.idle_s,
-            idle_share=tally.idle_s / tally.present_s if tally.present_s else None,
-            spent=dict(tally.spent),
-            resources=tally.resources,
+            host=stats.worker.host,
+            device=stats.worker.device,
+            state=stats.gone or "present",
+            samples=stats.samples,
+            share=stats.samples / workers.samples if workers.samples else None,
+            speed=stats.speed,
+            idle_s=stats.idle_s,
+            idle_share=stats.idle_s / stats.present_s if stats.present_s else None,
+            spent=dict(stats.spent),
+            resources=stats.resources,
         )
-        for rank, tally in sorted(crew.tallies.items())
+        for rank, stats in sorted(workers.by_rank.items())
     )
     return Status(
-        name=Path(story.folder).name if story.folder else "run",
+        name=Path(summary.folder).name if summary.folder else "run",
         phase=phase,
-        reason=story.ended.reason if story.ended else None,
-        progress=pace.progress,
-        epoch=pace.epoch,
-        epochs=pace.epochs,
-        step=story.step,
-        unit=story.unit,
-        throughput=pace.rate,
-        elapsed_s=story.now,
-        eta_s=pace.eta_s if phase == "training" else None,
-        updated=story.unix_time(story.now) if story.launches else None,
-        metrics=story.latest,
-        bottleneck=bottleneck(story),
-        checkpoint=story.checkpoint.path if story.checkpoint else None,
+        reason=summary.ended.reason if summary.ended else None,
+        progress=estimator.progress,
+        epoch=estimator.epoch,
+        epochs=estimator.epochs,
+        step=summary.step,
+        unit=summary.unit,
+        throughput=estimator.rate,
+        elapsed_s=summary.now,
+        eta_s=estimator.eta_s if phase == "training" else None,
+        updated=summary.unix_time(summary.now) if summary.launches else None,
+        metrics=summary.latest,
+        bottleneck=bottleneck(summary),
+        checkpoint=summary.checkpoint.path if summary.checkpoint else None,
         members=tuple(members),
     )
 
 
 def read_status(text: str) -> Status:
-    """From the JSON that a live run answers with."""
+    """Parse the JSON that a live run answers with."""
     return convert(json.loads(text), Status, strict=False)
 
 
-def _phase(story: Summary, live: bool) -> Phase:
-    if story.ended is None:
-        return "vanished" if not live else "training" if story.started else "starting"
-    if story.ended.status == 0:
+def _phase(summary: Summary, live: bool) -> Phase:
+    if summary.ended is None:
+        return "vanished" if not live else "training" if summary.started else "starting"
+    if summary.ended.status == 0:
         return "completed"
-    return "failed" if story.ended.status in (FAILED_STATUS, USAGE_STATUS) else "interrupted"
+    return "failed" if summary.ended.status in (FAILED_STATUS, USAGE_STATUS) else "interrupted"

@@ -1,7 +1,7 @@
 """All that the records of a run have said so far, in memory that grows only with its epochs.
 
 The page, the exports and `paceline status` read this. When the log starts a new file it stores
-the story at its head, so these structs and their parts are a stored format: give a new field a
+the summary at its head, so these structs and their parts are a stored format: give a new field a
 default, and never change what one means.
 """
 
@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 from msgspec import Struct, field
 
 from paceline._monitor.summary.charts import Charts
-from paceline._monitor.summary.pace import Pace
+from paceline._monitor.summary.progress import ProgressEstimator
 from paceline._monitor.summary.workers import WorkerTotals
 from paceline._protocol import records as r
 from paceline._protocol.model import ModelView
@@ -23,8 +23,8 @@ _MAX_TEXT = 2000
 _T = TypeVar("_T")
 
 
-class Mark(Struct, frozen=True):
-    """A moment in a worker's lane."""
+class MembershipChange(Struct, frozen=True):
+    """A worker's arrival or departure, which the timeline marks in its lane."""
 
     at: float
     rank: int
@@ -32,6 +32,8 @@ class Mark(Struct, frozen=True):
 
 
 class Notice(Struct, frozen=True, omit_defaults=True):
+    """An alert or a note, as the page lists it."""
+
     at: float
     kind: str  # An alert's, or "note".
     text: str
@@ -40,13 +42,15 @@ class Notice(Struct, frozen=True, omit_defaults=True):
 
 
 class WindowChange(Struct, frozen=True):
+    """A new length of the window, and the tuner's reason for it."""
+
     at: float
     window_s: float
     reason: str
 
 
 class Summary(Struct):
-    """Its times are the run's own: seconds from its start, without the gaps between launches."""
+    """The state of a run. Times are seconds from its start, without the gaps between launches."""
 
     now: float = 0.0
     launches: list[tuple[float, float]] = []  # When each began: run time and Unix time.
@@ -62,31 +66,31 @@ class Summary(Struct):
     checkpoint: r.Checkpoint | None = None
     metadata: dict[str, str] = {}
     model: ModelView | None = None
-    marks: list[Mark] = []
+    marks: list[MembershipChange] = []
     notices: list[Notice] = []
     notices_dropped: int = 0
     window_changes: list[WindowChange] = []
-    pace: Pace = field(default_factory=Pace)
-    crew: WorkerTotals = field(default_factory=WorkerTotals)
+    estimator: ProgressEstimator = field(default_factory=ProgressEstimator, name="pace")
+    workers: WorkerTotals = field(default_factory=WorkerTotals, name="crew")
     charts: Charts = field(default_factory=Charts)
 
     def add(self, record: r.Record, time: float) -> None:
-        """`time` is Unix time."""
+        """Fold in a record that was made at this Unix time."""
         if not self.launches or (isinstance(record, r.Opened) and record.term == 0):
             self.launches.append((self.now, time))
         began, began_unix = self.launches[-1]
         now = self.now = max(self.now, began + time - began_unix)
-        before = (
-            self.crew.tallies.get(record.worker.rank) if isinstance(record, r.Entered) else None
-        )
-        was_present = before is not None and not before.gone
-        self.pace.add(record)
-        self.crew.add(record)
+        if isinstance(record, r.Entered) and self.started:
+            known = self.workers.by_rank.get(record.worker.rank)
+            if known is None or known.gone:
+                _append(self.marks, MembershipChange(now, record.worker.rank, "joined"))
+        self.estimator.add(record)
+        self.workers.add(record)
         match record:
-            case r.Telemetry() if record.rank in self.crew.tallies:
-                self.charts.add_vitals(record, self.crew, now)
+            case r.Telemetry() if record.rank in self.workers.by_rank:
+                self.charts.add_telemetry(record, self.workers, now)
             case r.Round():
-                self._round(record)
+                self._add_round(record)
             case r.Epoch():
                 self._drop_epochs_from(record.epoch)
                 self.epochs.append(record)
@@ -98,11 +102,9 @@ class Summary(Struct):
                     self.started = self.ended = None
             case r.Started():
                 self._start(record)
-            case r.Entered(worker) if self.started and not was_present:
-                _list(self.marks, Mark(now, worker.rank, "joined"))
             case r.Departed(worker, cause):
-                _list(self.marks, Mark(now, worker.rank, cause))
-                self.charts.keep_only(self.crew)
+                _append(self.marks, MembershipChange(now, worker.rank, cause))
+                self.charts.keep_only(self.workers)
             case r.Checkpoint():
                 self.checkpoint = record
             case r.Metadata(values):
@@ -129,18 +131,18 @@ class Summary(Struct):
         if record.step is not None:
             self._go_back_to(record.step)
 
-    def _round(self, record: r.Round) -> None:
+    def _add_round(self, record: r.Round) -> None:
         if (first := record.step - record.steps) < self.step:
             self._go_back_to(first)
         self._drop_epochs_from(record.epoch)
         self.step = self.closed_at[record.epoch] = record.step
         self.latest = self.latest | record.metrics
-        self.charts.add_round(record, self.crew, self.now)
+        self.charts.add_round(record, self.workers, self.now)
         if record.window_s and record.reason and not record.reason.startswith("kept"):
-            _list(self.window_changes, WindowChange(self.now, record.window_s, record.reason))
+            _append(self.window_changes, WindowChange(self.now, record.window_s, record.reason))
 
     def _go_back_to(self, step: int) -> None:
-        """A resume or a rewind does some steps again, and their first try no longer counts."""
+        """Forget the later steps, which a resume or a rewind is about to do again."""
         self.charts.cut(step)
         self.step = step
 
@@ -150,9 +152,9 @@ class Summary(Struct):
 
     def _notice(self, notice: Notice) -> None:
         self.notices_dropped += len(self.notices) == _MAX_LISTED
-        _list(self.notices, notice)
+        _append(self.notices, notice)
 
 
-def _list(items: list[_T], item: _T) -> None:
+def _append(items: list[_T], item: _T) -> None:
     items.append(item)
     del items[:-_MAX_LISTED]

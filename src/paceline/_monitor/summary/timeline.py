@@ -4,29 +4,32 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from paceline._protocol.telemetry import Slice
+from paceline._protocol.telemetry import Slice, add_slice
 
-# Pulses take varying times to arrive. A gap between two that is shorter than this is only that.
+# Telemetry takes varying times to arrive, so a gap that is shorter than this is no real one.
 JITTER_S = 0.25
 
 
 class Block(Struct, array_like=True):
+    """An interval of the run, and how the worker spent it."""
+
     start: float
     end: float
     spent: Slice  # It adds up to less than the block if the worker was away for a part of it.
 
     def absorb(self, later: "Block") -> None:
         self.end = later.end
-        for activity, seconds in later.spent.items():
-            self.spent[activity] = self.spent.get(activity, 0.0) + seconds
+        add_slice(self.spent, later.spent)
 
 
 class Timeline(Struct):
+    """What one worker did over time, as blocks in order."""
+
     blocks: list[Block] = []
     rewrites: int = 0  # Between two of them, blocks are only added.
 
     def add(self, slices: Sequence[Slice], now: float, capacity: int) -> None:
-        """The slices end at about `now`."""
+        """Append slices that end at about `now`."""
         at = now - sum(sum(each.values()) for each in slices)
         if self.blocks and at < self.blocks[-1].end + JITTER_S:
             at = self.blocks[-1].end

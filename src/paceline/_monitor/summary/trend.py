@@ -13,7 +13,7 @@ from paceline._protocol.errors import UsageError
 
 @dataclass(frozen=True)
 class Trend:
-    """Of a metric's last epochs. With fewer than two, or one that is not finite, all are False."""
+    """How a metric's last epochs went. With fewer than two, or one not finite, all are False."""
 
     __module__ = "paceline"
 
@@ -30,7 +30,7 @@ def trend_of(
     tolerance: float,
     mode: Literal["min", "max"],
 ) -> Trend:
-    """`tolerance` is relative to the size of the values."""
+    """Fit the metric's last `window` epochs. `tolerance` is relative to the size of the values."""
     if mode not in ("min", "max"):
         raise UsageError(f"mode is {mode!r}, but must be 'min' or 'max', whichever is better")
     if not isinstance(window, int) or window < 2:
@@ -59,7 +59,7 @@ def trend_of(
 
 
 def _warn_of_a_misspelling(name: str, epochs: list[Mapping[str, float]]) -> None:
-    """It would switch early stopping off in silence. But a metric may also be yet to come."""
+    """A wrong name would silently switch early stopping off, but the metric may be yet to come."""
     known = list(dict.fromkeys(itertools.chain.from_iterable(epochs)))
     if known:
         warnings.warn(

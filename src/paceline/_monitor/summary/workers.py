@@ -1,16 +1,18 @@
 """Who has worked on a run, how much, and how fast."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from paceline._protocol import records as r
 from paceline._protocol.messages import Worker
-from paceline._protocol.telemetry import Hardware, Resources, Slice
+from paceline._protocol.telemetry import Hardware, Resources, Slice, add_slice
 
-MAX_GONE = 256  # Workers that have left and are still listed.
+_MAX_GONE = 256  # Workers that have left and are still listed.
 _HALF_LIFE_S = 10.0  # Of what counts as recent.
 
 
-class Tally(Struct):
+class WorkerStats(Struct):
+    """One worker's hardware, latest readings and running totals."""
+
     worker: Worker
     hardware: Hardware = Hardware()
     resources: Resources = Resources()  # The latest.
@@ -35,48 +37,49 @@ class Tally(Struct):
 
 
 class WorkerTotals(Struct):
-    tallies: dict[int, Tally] = {}
+    """The statistics of each worker that is in the run or has left it of late."""
+
+    by_rank: dict[int, WorkerStats] = field(default_factory=dict, name="tallies")
     samples: int = 0  # Of all workers, listed or not.
 
     def add(self, record: r.Record) -> None:
         match record:
             case r.Opened(term=0):
-                for tally in self.tallies.values():
-                    tally.gone = tally.gone or "left"
+                for stats in self.by_rank.values():
+                    stats.gone = stats.gone or "left"
             case r.Entered(worker, hardware):
-                tally = self.tallies.setdefault(worker.rank, Tally(worker))
-                tally.worker, tally.hardware, tally.gone = worker, hardware, None
+                stats = self.by_rank.setdefault(worker.rank, WorkerStats(worker))
+                stats.worker, stats.hardware, stats.gone = worker, hardware, None
             case r.Departed(worker, cause):
-                self.tallies.setdefault(worker.rank, Tally(worker)).gone = cause
-                gone = [rank for rank, tally in self.tallies.items() if tally.gone]
-                for rank in gone[:-MAX_GONE]:
-                    del self.tallies[rank]
+                self.by_rank.setdefault(worker.rank, WorkerStats(worker)).gone = cause
+                gone = [rank for rank, stats in self.by_rank.items() if stats.gone]
+                for rank in gone[:-_MAX_GONE]:
+                    del self.by_rank[rank]
             case r.Round():
-                self._round(record)
-            case r.Telemetry(rank) if rank in self.tallies:
-                self._vitals(self.tallies[rank], record)
+                self._add_round(record)
+            case r.Telemetry(rank) if rank in self.by_rank:
+                self._add_telemetry(self.by_rank[rank], record)
 
-    def present(self) -> list[Tally]:
-        return [tally for tally in self.tallies.values() if not tally.gone]
+    def present(self) -> list[WorkerStats]:
+        return [stats for stats in self.by_rank.values() if not stats.gone]
 
-    def _round(self, record: r.Round) -> None:
+    def _add_round(self, record: r.Round) -> None:
         for member in self.present():
             member.present_s += record.duration_s
         for share in record.shares:
             self.samples += share.samples
-            if tally := self.tallies.get(share.rank):
+            if stats := self.by_rank.get(share.rank):
                 kept = 0.5 ** (share.busy_s / _HALF_LIFE_S)
-                tally.samples += share.samples
-                tally.busy_s += share.busy_s
-                tally.recent_samples = kept * tally.recent_samples + share.samples
-                tally.recent_busy_s = kept * tally.recent_busy_s + share.busy_s
+                stats.samples += share.samples
+                stats.busy_s += share.busy_s
+                stats.recent_samples = kept * stats.recent_samples + share.samples
+                stats.recent_busy_s = kept * stats.recent_busy_s + share.busy_s
 
     @staticmethod
-    def _vitals(tally: Tally, record: r.Telemetry) -> None:
+    def _add_telemetry(stats: WorkerStats, record: r.Telemetry) -> None:
         kept = 0.5 ** (sum(sum(each.values()) for each in record.slices) / _HALF_LIFE_S)
-        recent = {activity: kept * s for activity, s in tally.recently_spent.items()}
+        recent = {activity: kept * s for activity, s in stats.recently_spent.items()}
         for each in record.slices:
-            for activity, seconds in each.items():
-                tally.spent[activity] = tally.spent.get(activity, 0.0) + seconds
-                recent[activity] = recent.get(activity, 0.0) + seconds
-        tally.resources, tally.recently_spent = record.resources, recent
+            add_slice(stats.spent, each)
+            add_slice(recent, each)
+        stats.resources, stats.recently_spent = record.resources, recent

@@ -1,4 +1,4 @@
-"""The story as the page gets it: all of it first, and then what has changed.
+"""The summary as the page gets it: all of it first, and then what has changed.
 
 An update is a JSON object:
 
@@ -29,32 +29,32 @@ _Key = tuple[str, str, str]
 _Track = tuple[_Key, int, Sequence[Any], Callable[[Any], list[Any]]]
 
 
-class Viewer:
-    """What one browser has been sent. It holds no backlog, however far the browser lags."""
+class PageUpdater:
+    """Makes one browser's updates. It holds no backlog, however far the browser lags."""
 
     def __init__(self) -> None:
-        self._story: Summary | None = None
+        self._summary: Summary | None = None
         self._parts: dict[str, object] = {}
         self._tracks: dict[_Key, tuple[int, int, list[Any]]] = {}  # Rewrites, length, last item.
 
-    def update(self, story: Summary, *, live: bool) -> dict[str, Any]:
-        reset = story is not self._story
+    def update(self, summary: Summary, *, live: bool) -> dict[str, Any]:
+        reset = summary is not self._summary
         if reset:
-            self._story, self._parts, self._tracks = story, {}, {}
-        parts = _parts(story, live)
+            self._summary, self._parts, self._tracks = summary, {}, {}
+        parts = _parts(summary, live)
         changed = {k: v for k, v in parts.items() if k not in self._parts or self._parts[k] != v}
         self._parts = parts
-        return {"reset": reset, "parts": jsonable(changed), "tracks": self._news(story)}
+        return {"reset": reset, "parts": jsonable(changed), "tracks": self._changed_tracks(summary)}
 
-    def _news(self, story: Summary) -> list[dict[str, Any]]:
-        news, before, self._tracks = [], self._tracks, {}
-        for key, rewrites, items, show in _tracks(story):
+    def _changed_tracks(self, summary: Summary) -> list[dict[str, Any]]:
+        changed, before, self._tracks = [], self._tracks, {}
+        for key, rewrites, items, show in _tracks(summary):
             now = self._tracks[key] = (rewrites, len(items), show(items[-1]) if items else [])
             sent = before.pop(key, None)
             if now != sent:
                 start = max(0, sent[1] - 1) if sent and sent[0] == rewrites else 0
-                news.append(_track(key, start, [show(item) for item in items[start:]]))
-        return news + [_track(key, 0, []) for key in before]
+                changed.append(_track(key, start, [show(item) for item in items[start:]]))
+        return changed + [_track(key, 0, []) for key in before]
 
 
 def _track(key: _Key, start: int, items: list[list[Any]]) -> dict[str, Any]:
@@ -62,33 +62,33 @@ def _track(key: _Key, start: int, items: list[list[Any]]) -> dict[str, Any]:
     return {"scope": scope, "group": group, "name": name, "from": start, "items": items}
 
 
-def _parts(story: Summary, live: bool) -> dict[str, object]:
-    settings = structs.asdict(story.settings) if story.settings else {}
+def _parts(summary: Summary, live: bool) -> dict[str, object]:
+    settings = structs.asdict(summary.settings) if summary.settings else {}
     about = {
-        "launches": list(story.launches),
+        "launches": list(summary.launches),
         # As lists, because JavaScript reorders the keys that look like numbers.
-        "metadata": list(story.metadata.items()),
+        "metadata": list(summary.metadata.items()),
         "settings": [(name, value) for name, value in settings.items() if value not in (None, ())],
-        "hardware": {str(rank): tally.hardware for rank, tally in story.crew.tallies.items()},
-        "metrics_left_out": story.charts.left_out,
-        "notices_dropped": story.notices_dropped,
+        "hardware": {str(rank): stats.hardware for rank, stats in summary.workers.by_rank.items()},
+        "metrics_left_out": summary.charts.left_out,
+        "notices_dropped": summary.notices_dropped,
     }
     return {
-        "status": status_of(story, live=live),
+        "status": status_of(summary, live=live),
         "about": about,
-        "model": story.model,
-        "marks": list(story.marks),
-        "notices": list(story.notices),
-        "window_changes": list(story.window_changes),
+        "model": summary.model,
+        "marks": list(summary.marks),
+        "notices": list(summary.notices),
+        "window_changes": list(summary.window_changes),
     }
 
 
-def _tracks(story: Summary) -> Iterator[_Track]:
-    for scope, groups in story.charts.curves.items():
+def _tracks(summary: Summary) -> Iterator[_Track]:
+    for scope, groups in summary.charts.curves.items():
         for group, curves in groups.items():
             for name, series in curves.items():
                 yield (scope, group, name), series.rewrites, series.buckets, _bucket
-    for rank, lane in story.charts.lanes.items():
+    for rank, lane in summary.charts.lanes.items():
         yield (worker_scope(rank), "lane", ""), lane.rewrites, lane.blocks, _block
 
 

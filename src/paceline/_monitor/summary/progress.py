@@ -2,24 +2,28 @@
 
 import statistics
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from paceline._protocol import records as r
 
 _RECENT_EPOCHS = 5
 _RECENT_S = 600.0
-_STRETCHES = 100
+_INTERVALS = 100
 
 
-class Pace(Struct):
-    """The time left is the samples left at the recent rate, plus the recent time between epochs
-    for each epoch left. Recent is the last five epochs, and for the rate at most ten minutes."""
+class ProgressEstimator(Struct):
+    """Estimates the run's progress, its throughput and the time left.
+
+    The time left is the samples left at the recent rate, plus the recent time between epochs for
+    each epoch left. Recent is the last five epochs, and for the rate at most ten minutes.
+    """
 
     epochs: int | None = None
     size: int | None = None  # Of an epoch.
     epoch: int = 0  # The first that is not over.
     trained: int = 0  # Of that epoch.
-    stretches: list[tuple[int, float]] = []  # Recent training: samples and seconds.
+    # Recent training, as samples and seconds.
+    intervals: list[tuple[int, float]] = field(default_factory=list, name="stretches")
     extras_s: list[float] = []  # What each recent epoch took beyond its rounds.
     rounds: dict[int, tuple[int, float]] = {}  # By open epoch: the samples and seconds seen.
     # Where the epochs do not say how far the run goes: its last step, the latest one, and the
@@ -34,11 +38,11 @@ class Pace(Struct):
                 self.epochs, self.size = record.epochs, record.samples
                 self.epoch, self.trained = record.epoch or 0, 0
                 self.last_step, self.step = record.last_step, record.step or 0
-                self.stretches, self.extras_s, self.rounds = [], [], {}
+                self.intervals, self.extras_s, self.rounds = [], [], {}
             case r.Round():
-                self._round(record)
+                self._add_round(record)
             case r.Epoch():
-                self._epoch(record)
+                self._add_epoch(record)
 
     @property
     def within_epoch(self) -> float | None:
@@ -57,8 +61,8 @@ class Pace(Struct):
     @property
     def rate(self) -> float | None:
         """Samples a second, while training."""
-        seconds = sum(s for _, s in self.stretches)
-        return sum(samples for samples, _ in self.stretches) / seconds if seconds else None
+        seconds = sum(s for _, s in self.intervals)
+        return sum(samples for samples, _ in self.intervals) / seconds if seconds else None
 
     @property
     def eta_s(self) -> float | None:
@@ -73,29 +77,29 @@ class Pace(Struct):
         training_s = (1 - progress) * self.epochs * (epoch_s or 0.0)
         return max(0.0, training_s + max(0, self.epochs - self.epoch) * extra_s)
 
-    def _round(self, record: r.Round) -> None:
+    def _add_round(self, record: r.Round) -> None:
         self.epoch, self.trained = record.epoch, record.trained
         samples, seconds = sum(share.samples for share in record.shares), record.duration_s
         self.step = record.step
         self.step_size = samples / record.steps if record.steps else self.step_size
         seen, seen_s = self.rounds.get(record.epoch, (0, 0.0))
         self.rounds[record.epoch] = seen + samples, seen_s + seconds
-        stretches = self.stretches
-        if stretches and self._span(stretches[-1:]) < 1 / _STRETCHES:
-            before, before_s = stretches.pop()
+        intervals = self.intervals
+        if intervals and self._span(intervals[-1:]) < 1 / _INTERVALS:
+            before, before_s = intervals.pop()
             samples, seconds = before + samples, before_s + seconds
-        stretches.append((samples, seconds))
-        while self._span(stretches[1:]) >= 1:
-            del stretches[0]
+        intervals.append((samples, seconds))
+        while self._span(intervals[1:]) >= 1:
+            del intervals[0]
 
-    def _span(self, stretches: list[tuple[int, float]]) -> float:
+    def _span(self, intervals: list[tuple[int, float]]) -> float:
         """How much of the recent past they fill."""
-        by_time = sum(s for _, s in stretches) / _RECENT_S
+        by_time = sum(s for _, s in intervals) / _RECENT_S
         if not self.size:
             return by_time
-        return max(by_time, sum(n for n, _ in stretches) / (_RECENT_EPOCHS * self.size))
+        return max(by_time, sum(n for n, _ in intervals) / (_RECENT_EPOCHS * self.size))
 
-    def _epoch(self, record: r.Epoch) -> None:
+    def _add_epoch(self, record: r.Epoch) -> None:
         seen, seen_s = self.rounds.get(record.epoch, (0, 0.0))
         self.rounds = {epoch: each for epoch, each in self.rounds.items() if epoch > record.epoch}
         # After a resume, only a part of the epoch's rounds has been seen.
