@@ -8,7 +8,6 @@ demo: .venv/.installed
 
 # Three at a time: the tests spend most of their time starting and awaiting real processes.
 test: .venv/.installed
-	$(BIN)/python -m compileall -q src tests/scripts
 	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: .venv/.installed

@@ -1,15 +1,20 @@
+import signal
+
 import pytest
 import torch
 from hypothesis import settings
 
 pytest.register_assert_rewrite("support", "simulator")
 
-from support.jobs import Jobs  # noqa: E402
+from support.jobs import ForkServers, Jobs  # noqa: E402
 from support.lab import Lab, require_namespaces  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# A test runner in the background has Ctrl-C ignored, and would pass that on to every job.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
@@ -19,9 +24,16 @@ def _own_directory(tmp_path, monkeypatch):
     monkeypatch.delenv("PACELINE_RESUME", raising=False)
 
 
+@pytest.fixture(scope="session")
+def _fork_servers():
+    servers = ForkServers()
+    yield servers
+    servers.close()
+
+
 @pytest.fixture
-def jobs(tmp_path):
-    jobs = Jobs(tmp_path)
+def jobs(tmp_path, _fork_servers):
+    jobs = Jobs(tmp_path, _fork_servers)
     yield jobs
     jobs.close()
 

@@ -7,7 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-import quick_start  # It comes before torch.
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -37,8 +36,6 @@ __all__ = [
     "train_cells",
     "wait_until",
 ]
-
-quick_start.finish(torch, paceline)
 
 # For tests in which workers must differ before there is a Run to ask.
 RANK = json.loads(os.environ.get("PACELINE_WORKER_CONFIG", '{"rank": 0}'))["rank"]

@@ -2,9 +2,10 @@
 
 import json
 import os
-import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import uuid
@@ -13,12 +14,12 @@ from pathlib import Path
 import psutil
 import torch
 
+from scripts import fork_client
+
 SCRIPTS = Path(__file__).parent.parent / "scripts"
 PATIENCE_S = 120  # Only a hang takes this long.
 
-WHOLE_TORCH = {"WHOLE_TORCH": "1"}  # See scripts/quick_start.py.
-
-_CAN_TRIM_TORCH = torch.__version__.startswith("2.13") and not torch.cuda.is_available()
+WHOLE_TORCH = {}
 _MARK = "PACELINE_TEST_JOB"
 
 
@@ -30,6 +31,59 @@ def wait_for(condition, what, patience_s=PATIENCE_S):
     return result
 
 
+def _environment(more_path=None):
+    folders = (more_path, SCRIPTS, os.environ.get("PYTHONPATH"))
+    environment = {
+        # Importing torch's compiler makes this folder, which would count as a host's litter.
+        "TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/torchinductor-{os.getuid()}",
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(str(each) for each in folders if each),
+    }
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process would compile all it uses.
+    return environment
+
+
+class ForkServers:
+    """Runs `scripts/fork_server.py`, from the first test that needs it until the last.
+
+    Two take turns at one socket. Forks share their server's hash seed, so with only one, workers
+    would always agree on the order of a set.
+    """
+
+    def __init__(self):
+        self._folder = tempfile.TemporaryDirectory(prefix="paceline-tests-")
+        self._path = f"{self._folder.name}/socket"
+        self._servers = []
+
+    def environment(self):
+        """What a job needs to use them. With a GPU it gets nothing, as CUDA cannot be forked."""
+        if torch.cuda.is_available():
+            return {}
+        if not self._servers:
+            self._start()
+        return {fork_client.SERVER_VARIABLE: self._path}
+
+    def close(self):
+        for server in self._servers:
+            server.kill()
+            server.wait()
+        self._folder.cleanup()
+
+    def _start(self):
+        # The padding is room for the command line and the environment of each fork.
+        command = [sys.executable, "-c", "import fork_server; fork_server.main()", " " * 2**12]
+        env = _environment() | {"PADDING": " " * 2**16}
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(self._path)
+            listener.listen()
+            options = {"stdin": listener, "stdout": subprocess.PIPE, "start_new_session": True}
+            self._servers = [subprocess.Popen(command, env=env, **options) for _ in range(2)]
+        for server in self._servers:
+            with server.stdout:
+                assert server.stdout.readline() == b"ready\n", "the fork server did not start"
+
+
 class Job:
     """One command, run in `home`. All of its descendants inherit a mark in their environment."""
 
@@ -38,13 +92,9 @@ class Job:
         self._mark = uuid.uuid4().hex
         self._out, self._err = home / f"{self._mark}.out", home / f"{self._mark}.err"
         self._earlier_lines = len(self._log_lines())
-        folders = (more_path, SCRIPTS, os.environ.get("PYTHONPATH"))
-        path = os.pathsep.join(str(each) for each in folders if each)
-        environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
-        environment |= {} if _CAN_TRIM_TORCH else WHOLE_TORCH
-        environment |= {_MARK: self._mark, **(env or {})}
+        environment = _environment(more_path) | {_MARK: self._mark, **(env or {})}
         with self._out.open("w") as out, self._err.open("w") as err:
-            self.process = subprocess.Popen(
+            self.process = fork_client.Popen(
                 [str(word) for word in command],
                 cwd=home,
                 env={name: value for name, value in environment.items() if value is not None},
@@ -52,8 +102,6 @@ class Job:
                 stdout=out,
                 stderr=err,
                 start_new_session=True,
-                # A test runner in the background has Ctrl-C ignored, and would pass that on.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property
@@ -142,19 +190,28 @@ class Job:
 
 
 class Jobs:
-    """The `jobs` fixture."""
+    """The `jobs` fixture: starts commands in the test's folder, and kills what is left of them.
 
-    def __init__(self, home):
+    Once a test has written a `script`, its workers are forked with torch already imported. Give
+    `cold=True` to a command whose start-up is what the test is about. Other tests start cold.
+    """
+
+    def __init__(self, home, fork_servers):
         self.home = home
+        self._fork_servers = fork_servers
+        self._has_script = False
         self._started = []
 
     def script(self, body, name="train.py"):
+        """Write a training script that begins by importing `kit`, and so torch."""
+        self._has_script = True
         path = self.home / name
         path.write_text("from kit import *\n" + textwrap.dedent(body))
         return path
 
-    def start(self, *command, **options):
-        self._started.append(Job(self.home, command, **options))
+    def start(self, *command, cold=False, env=None, **options):
+        warm = self._fork_servers.environment() if self._has_script and not cold else {}
+        self._started.append(Job(self.home, command, env=warm | (env or {}), **options))
         return self._started[-1]
 
     def paceline(self, *arguments, **options):
@@ -165,8 +222,9 @@ class Jobs:
         folder = options.get("folder", "run")
         return self.paceline("run", "--devices", devices, "--dir", folder, *arguments, **options)
 
-    def alone(self, *arguments, env=None):
-        return self.start(sys.executable, *arguments, env={"PACELINE_DIR": "run", **(env or {})})
+    def alone(self, *arguments, env=None, **options):
+        env = {"PACELINE_DIR": "run", **(env or {})}
+        return self.start(sys.executable, *arguments, env=env, **options)
 
     def touch(self, name):
         (self.home / name).touch()
