@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from support.checks import assert_one_model
-from support.jobs import WHOLE_TORCH
 
 
 def test_a_step_that_one_workers_scaler_skips_shifts_nothing(jobs):
@@ -101,7 +100,7 @@ def test_a_compiled_and_an_eager_model_share_a_run_and_its_checkpoint(jobs):
 
         train(compiled=RANK == 1, epochs=2 + ("again" in sys.argv))
     """)
-    job = jobs.run(2, script, env=WHOLE_TORCH).finish()
+    job = jobs.run(2, script).finish()
     again = jobs.alone(script, "again").finish()
 
     results = job.results()
@@ -268,7 +267,7 @@ def test_lora_with_activation_checkpointing_sends_what_trains_and_saves_what_loa
         trainable, whole = (4 * count for count in model.get_nb_trainable_parameters())
         torch.save({"sent": sum(sent), "trainable": trainable, "whole": whole}, f"sizes-{RANK}.pt")
     """)
-    job = jobs.run(2, script, env=WHOLE_TORCH).finish()
+    job = jobs.run(2, script).finish()
 
     sizes, rounds = torch.load(jobs.home / "sizes-0.pt"), len(job.records("round"))
     # Beside the rounds, the start sends the adapters and a description of the rest.

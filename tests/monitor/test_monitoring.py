@@ -15,7 +15,7 @@ import torch
 from paceline._monitor.sinks.log import LogReader
 
 from support.cli import paceline_command
-from support.jobs import SCRIPTS, WHOLE_TORCH
+from support.jobs import SCRIPTS
 
 
 def test_a_monitor_in_a_worker_reports_through_a_coordinator_that_is_replaced(jobs, capsys):
@@ -122,9 +122,7 @@ def test_under_torchrun_only_rank_0_prints_serves_and_saves(jobs):
         torch.distributed.destroy_process_group()
     """)
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    job = jobs.start(
-        sys.executable, "-m", *torchrun, "--nproc-per-node=2", script, env=WHOLE_TORCH
-    ).finish()
+    job = jobs.start(sys.executable, "-m", *torchrun, "--nproc-per-node=2", script).finish()
 
     assert [line.split()[0] for line in job.out.splitlines()] == [
         *("paceline:", "epoch", "epoch", "trained")

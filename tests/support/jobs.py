@@ -19,7 +19,6 @@ from scripts import fork_client
 SCRIPTS = Path(__file__).parent.parent / "scripts"
 PATIENCE_S = 120  # Only a hang takes this long.
 
-WHOLE_TORCH = {}
 _MARK = "PACELINE_TEST_JOB"
 
 
