@@ -4,6 +4,8 @@ import contextlib
 import functools
 import time
 from collections import deque
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,6 +34,10 @@ def assigned(name: str) -> torch.device:
             "install a CUDA build of torch, or pass --devices cpu"
         )
     return device
+
+
+def is_cpu(device: torch.device) -> bool:
+    return device.type == "cpu"
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -75,6 +81,16 @@ def set_rng_state(device: torch.device, state: Tensor | None) -> None:
         torch.cuda.set_rng_state(state, device)
 
 
+@contextlib.contextmanager
+def preserved_rng(device: torch.device) -> Iterator[None]:
+    """On leaving, the device's own generator, if it has one, is as it was."""
+    with contextlib.ExitStack() as undo:
+        if device.type not in ("cpu", "meta"):
+            backend = torch.get_device_module(device)
+            undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+        yield
+
+
 def upload(tensor: Tensor, device: torch.device, *, pin: bool) -> Tensor:
     """Copy to the device. From pinned memory the copy overlaps the steps that are still queued."""
     if pin and tensor.is_cpu:
@@ -103,6 +119,31 @@ def timestamp(device: torch.device) -> Timestamp:
     event = torch.cuda.Event(enable_timing=True)
     event.record(torch.cuda.current_stream(device))
     return event
+
+
+def elapsed_s(start: Any, end: Any) -> float:
+    """The time between two `timestamp`s of one device. It waits until the later is reached."""
+    if isinstance(end, float):
+        return float(end - start)
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
+
+
+class StagingBuffer:
+    """Reusable pinned memory, for handing a GPU's tensors to code that cannot read a GPU."""
+
+    def __init__(self) -> None:
+        self._pinned = torch.empty(0, dtype=torch.uint8, device=HOST)
+
+    def on_host(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, or a copy that the next call overwrites."""
+        if tensor.is_cpu:
+            return tensor
+        if len(self._pinned) < tensor.nbytes:
+            self._pinned = torch.empty(
+                tensor.nbytes, dtype=torch.uint8, device=HOST, pin_memory=True
+            )
+        return self._pinned[: tensor.nbytes].view(tensor.dtype).copy_(tensor)
 
 
 class QueuedSteps:

@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import paceline
+from paceline._data.loaders import to_device
 from paceline._data.source import DataSource
-from paceline._data.uploads import to_device
 from paceline._protocol.job import TrainingSpec, spec_differences
 
 from support.jobs import wait_for

@@ -84,6 +84,15 @@ def test_a_stream_that_shuffles_and_does_not_split_itself_comes_once_and_the_gue
         assert sorted(flat(batches_by_epoch(loader, epochs=1)[0][0])) == list(range(40))
 
 
+def test_a_stream_that_shuffles_and_splits_itself_is_read_by_all_its_processes():
+    def items():
+        return random.sample(range(tud.get_worker_info().id, 40, 2), 20)
+
+    loader = tud.DataLoader(Stream(items), 2, num_workers=2)
+
+    assert sorted(flat(batches_by_epoch(loader, epochs=1)[0][0])) == list(range(40))
+
+
 def test_a_batch_that_is_a_view_is_kept_without_the_rest_of_its_tensor():
     corpus = torch.zeros(10**6)
     feed = DataSource(tud.DataLoader(Stream([{"x": corpus[:4]}]), None), None, "data").feed(
@@ -224,7 +233,7 @@ def test_a_batch_that_is_dealt_again_is_as_the_stream_gave_it():
 
 
 def test_past_the_memory_limit_a_shard_is_read_again(monkeypatch):
-    monkeypatch.setattr(streams, "MAX_KEPT_BYTES", 100_000)
+    monkeypatch.setattr(streams, "MAX_CACHE_BYTES", 100_000)
     stream = Stream(range(50))
     feed = DataSource(stream, 1, "data").feed(CPU, lambda: None)
     feed.plan(((40, 41), (38, 39), (2, 3)))

@@ -1,4 +1,4 @@
-"""A few numbers from the data, by which two workers can tell that theirs differ."""
+"""Takes a few numbers from the data, by which two workers can tell that theirs differ."""
 
 import itertools
 import numbers
@@ -12,24 +12,24 @@ from torch.utils import data as tud
 
 from paceline._protocol.job import Fingerprint
 
-_PROBES_PER_ARRAY = 16
-_MAX_PROBES = 128
+_VALUES_PER_ARRAY = 16
+_MAX_VALUES = 128
 _MAX_DEPTH = 5
 
 
 def of_dataset(dataset: Any) -> Fingerprint:
-    """Calling `__getitem__` would not do: it may be random, slow, or open files that must not be
-    open before the loader forks."""
-    return tuple(itertools.islice(_probe(dataset), _MAX_PROBES))
+    """Values from the data set's arrays. Calling `__getitem__` would not do: it may be random,
+    slow, or open files that must not be open before the loader forks."""
+    return tuple(itertools.islice(_stored_values(dataset), _MAX_VALUES))
 
 
 def of_batch(batch: Any) -> Fingerprint:
     found = (number for leaf in leaves(batch) for number in _numbers_in(leaf))
-    return tuple(itertools.islice(found, _MAX_PROBES))
+    return tuple(itertools.islice(found, _MAX_VALUES))
 
 
 def of_checksum(crc: int) -> Fingerprint:
-    """Small numbers, since probes are compared with a tolerance."""
+    """The checksum's hexadecimal digits, since fingerprints are compared with a tolerance."""
     return tuple(float(int(digit, 16)) for digit in f"{crc:08x}")
 
 
@@ -40,6 +40,7 @@ def length_of(batch: Any) -> int:
 
 
 def leaves(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
+    """All that is not a container inside a batch, attributes of objects included."""
     if isinstance(value, Mapping | list | tuple) and depth:
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from leaves(part, depth - 1)
@@ -58,13 +59,13 @@ def _numbers_in(value: Any) -> Iterator[float]:
         yield from _sample(value)
 
 
-def _probe(dataset: Any) -> Iterator[float]:
+def _stored_values(dataset: Any) -> Iterator[float]:
     if isinstance(dataset, tud.Subset):
         yield from _sample(np.asarray(dataset.indices))
-        yield from _probe(dataset.dataset)
+        yield from _stored_values(dataset.dataset)
     elif isinstance(dataset, tud.ConcatDataset):
         for part in dataset.datasets[:4]:
-            yield from _probe(part)
+            yield from _stored_values(part)
     elif isinstance(dataset, tud.TensorDataset):
         for tensor in dataset.tensors:
             yield from _sample(tensor)
@@ -83,7 +84,7 @@ def _sample(array: object) -> Iterator[float]:
         return
     if not readable or not array.shape or 0 in array.shape:
         return
-    for probe in range(_PROBES_PER_ARRAY):
-        row = (len(array) - 1) * probe // (_PROBES_PER_ARRAY - 1)
-        index = (row, *((size // 2 + probe) % size for size in array.shape[1:]))
+    for at in range(_VALUES_PER_ARRAY):
+        row = (len(array) - 1) * at // (_VALUES_PER_ARRAY - 1)
+        index = (row, *((size // 2 + at) % size for size in array.shape[1:]))
         yield float(np.nan_to_num(array[index].item()))

@@ -1,4 +1,4 @@
-"""For the loaders that stand in for the script's own."""
+"""What both feeds need to run a `DataLoader` of their own in place of the script's."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-
-def prefetch_of(loader: DataLoader[Any]) -> int:
-    return loader.num_workers * (loader.prefetch_factor or 0)
+from paceline import _device, _trees
 
 
 def process_options(loader: DataLoader[Any], seed: int) -> dict[str, Any]:
-    """The arguments that give a twin of `loader` the same kind of loader processes."""
+    """The arguments that give a new loader the same kind of processes as `loader`."""
     return {
         "num_workers": loader.num_workers,
         "prefetch_factor": loader.prefetch_factor,
@@ -22,7 +20,16 @@ def process_options(loader: DataLoader[Any], seed: int) -> dict[str, Any]:
     }
 
 
-def shut_down(pipeline: Iterator[Any] | None) -> None:
-    """Dropping the iterator would do, but a traceback may hold on to it."""
-    if end_processes := getattr(pipeline, "_shutdown_workers", None):
+def shut_down(iterator: Iterator[Any] | None) -> None:
+    """End a loader's processes. Dropping its iterator would do, but a traceback may hold it."""
+    if end_processes := getattr(iterator, "_shutdown_workers", None):
         end_processes()
+
+
+def to_device(batch: Any, device: torch.device, pin: bool = False) -> Any:
+    """Move every tensor in a nested batch, and keep the containers' types."""
+    if isinstance(batch, torch.Tensor):
+        return _device.upload(batch, device, pin=pin)
+    if callable(getattr(batch, "to", None)):
+        return batch.to(device)
+    return _trees.map_items(batch, lambda item: to_device(item, device, pin))

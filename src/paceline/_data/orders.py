@@ -1,4 +1,4 @@
-"""The order of a lap over a map-style data set: Paceline's own, or the script's sampler's."""
+"""The order of each pass over a map-style data set: Paceline's own, or the script's sampler's."""
 
 import contextlib
 import itertools
@@ -16,15 +16,15 @@ from paceline._protocol.errors import UsageError
 Order = Sequence[Any] | np.ndarray[Any, Any]  # What the data set is asked for at each position.
 
 _MAX_DRAWS_PER_SAMPLE = 100  # A sampler with no length that goes on past this is endless.
-_MAX_DRAWS_AT_LEAST = 10**6
+_MIN_DRAW_LIMIT = 10**6
 _PASSES_KEPT = 2  # A rewind goes back by one epoch at most.
 
 
 class Orders:
-    """Every worker must get the same order for a lap, whenever it joins.
+    """Gives every worker the same order for a pass, whenever it joins.
 
-    So a sampler is drawn from with all random streams seeded for the lap. It may also have other
-    state of its own, so a worker that comes late first draws the laps that it has missed.
+    A script's sampler is drawn from with all random generators seeded for the pass. It may have
+    other state too, so a worker that comes late first draws the passes that it has missed.
     """
 
     def __init__(self, loader: tud.DataLoader[Any], samples: int, what: str) -> None:
@@ -40,38 +40,33 @@ class Orders:
         self._drawn: dict[int, Order] = {}
         if (self.shuffles or type(sampler) is tud.SequentialSampler) and len(sampler) == samples:
             return
-        _refuse_a_split(sampler, what)
+        _refuse_split_by_rank(sampler, what)
         self._sampler, self.shuffles = sampler, False
         self.name = f"a {type(sampler).__name__} over {samples:,} samples"
-        self._drawn[-1] = trial = self._draw(seed=0, data_pass=-1)
-        self.length = len(trial)
+        self._drawn[-1] = first = self._draw(seed=0, data_pass=-1)
+        self.length = len(first)
         # Where every draw is independent, it does not matter whether workers draw alike.
-        self._must_agree = not (_is_torchs(sampler) and getattr(sampler, "replacement", False))
-        self.checksum = self.checksum_of(trial)
+        self._must_agree = not (_is_stateless(sampler) and getattr(sampler, "replacement", False))
+        self.checksum = self.checksum_of(first)
         if not self.length:
             raise UsageError(f"{what} is empty: its {type(sampler).__name__} gives nothing")
 
     @property
-    def are_own(self) -> bool:
+    def are_builtin(self) -> bool:
         """Whether Paceline makes the orders, which then depend on nothing that a script does."""
         return self._sampler is None
 
     def for_validation(self) -> Order:
-        return range(self.length) if self.are_own else self._drawn[-1]
+        return range(self.length) if self.are_builtin else self._drawn[-1]
 
     def for_pass(self, seed: int, data_pass: int) -> Order:
-        if self.are_own:
-            samples = self._samples
-            return (
-                randomness.permutation(samples, seed, data_pass)
-                if self.shuffles
-                else range(samples)
-            )
+        if self.shuffles:
+            return randomness.permutation(self.length, seed, data_pass)
+        if self.are_builtin:
+            return range(self.length)
         if data_pass not in self._drawn:
-            stateless = _is_torchs(self._sampler)
-            for due in range(
-                data_pass if stateless else min(data_pass, max(self._drawn) + 1), data_pass + 1
-            ):
+            first = data_pass if _is_stateless(self._sampler) else max(self._drawn) + 1
+            for due in range(min(first, data_pass), data_pass + 1):
                 self._drawn[due] = self._draw(seed, due)
                 self._drawn = dict(list(self._drawn.items())[-_PASSES_KEPT:])
         order = self._drawn[data_pass]
@@ -83,26 +78,26 @@ class Orders:
         return order
 
     def checksum_of(self, order: Order) -> int | None:
-        if self.are_own or not self._must_agree:
+        if self.are_builtin or not self._must_agree:
             return None
         if isinstance(order, np.ndarray):
             return zlib.crc32(order.tobytes())
-        return zlib.crc32(json.dumps(order, default=_plain).encode())
+        return zlib.crc32(json.dumps(order, default=_index_as_json).encode())
 
     def _draw(self, seed: int, data_pass: int) -> Order:
         sampler = self._sampler
-        most = max(_MAX_DRAWS_AT_LEAST, _MAX_DRAWS_PER_SAMPLE * self._samples)
+        limit = max(_MIN_DRAW_LIMIT, _MAX_DRAWS_PER_SAMPLE * self._samples)
         seed = randomness.seed_for("sampler", seed, data_pass + 1)
-        with randomness.Apart(seed), contextlib.ExitStack() as loans:
-            for each in _nested(sampler):
-                loans.enter_context(randomness.lent_generators(each, seed))
+        with randomness.IsolatedRng(seed), contextlib.ExitStack() as stack:
+            for each in _with_inner_samplers(sampler):
+                stack.enter_context(randomness.seeded_generators(each, seed))
                 if data_pass >= 0 and callable(set_epoch := getattr(each, "set_epoch", None)):
                     set_epoch(data_pass)
-            drawn = itertools.islice(sampler, most + 1)
+            drawn = itertools.islice(sampler, limit + 1)
             items = [list(batch) for batch in drawn] if self.of_batches else list(drawn)
-        if len(items) > most:
+        if len(items) > limit:
             raise UsageError(
-                f"{self._what} has a {type(sampler).__name__} that does not end within {most:,} "
+                f"{self._what} has a {type(sampler).__name__} that does not end within {limit:,} "
                 "draws; let it give one pass, and set the length of the run with max_steps="
             )
         if self.of_batches:
@@ -110,9 +105,9 @@ class Orders:
         return np.array(items, np.int64) if all(type(i) is int for i in items) else items
 
 
-def _refuse_a_split(sampler: Any, what: str) -> None:
-    """Taking it for the whole would be easy, but `len(loader)` would still size the schedule."""
-    for each in _nested(sampler):
+def _refuse_split_by_rank(sampler: Any, what: str) -> None:
+    """Ignoring the split would be easy, but `len(loader)` would still size the schedule."""
+    for each in _with_inner_samplers(sampler):
         parts = getattr(each, "num_replicas", getattr(each, "world_size", 1))
         if isinstance(each, tud.DistributedSampler) or (isinstance(parts, int) and parts > 1):
             raise UsageError(
@@ -122,7 +117,7 @@ def _refuse_a_split(sampler: Any, what: str) -> None:
             )
 
 
-def _nested(sampler: Any) -> Iterator[Any]:
+def _with_inner_samplers(sampler: Any) -> Iterator[Any]:
     seen = set()
     while sampler is not None and id(sampler) not in seen:
         seen.add(id(sampler))
@@ -130,10 +125,10 @@ def _nested(sampler: Any) -> Iterator[Any]:
         sampler = getattr(sampler, "sampler", None)
 
 
-def _is_torchs(sampler: Any) -> bool:
+def _is_stateless(sampler: Any) -> bool:
     return type(sampler) in (tud.RandomSampler, tud.WeightedRandomSampler, tud.SubsetRandomSampler)
 
 
-def _plain(index: Any) -> Any:
+def _index_as_json(index: Any) -> Any:
     """An object's repr may hold its address, which differs from one process to the next."""
     return index.tolist() if hasattr(index, "tolist") else type(index).__name__

@@ -1,4 +1,4 @@
-"""The order of the data, and the global random streams of torch, numpy and Python."""
+"""Seeds, saves and isolates the global random generators of torch, numpy and Python."""
 
 import contextlib
 import random
@@ -9,9 +9,10 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from paceline import _device
+
 Purpose = Literal["script", "loading", "validating", "sampler", "shard"]
 
-_HOST = torch.device("cpu")
 _SEEDED: dict[type, Callable[[Any, int], object]] = {
     torch.Generator: lambda old, seed: torch.Generator(old.device).manual_seed(seed),
     random.Random: lambda _, seed: random.Random(seed),
@@ -21,14 +22,14 @@ _SEEDED: dict[type, Callable[[Any, int], object]] = {
 
 
 def permutation(samples: int, seed: int, data_pass: int) -> npt.NDArray[np.int64]:
-    """Workers and checkpoints name samples by their position in this order, so it can never
-    change. numpy promises that for `RandomState` alone."""
+    """The shuffled order of a pass. Workers and checkpoints name samples by their position in it,
+    so it can never change. numpy promises that for `RandomState` alone."""
     state = np.random.RandomState([seed % 2**32, seed // 2**32, data_pass])
     return state.permutation(samples)
 
 
 def seed_for(purpose: Purpose, seed: int, first: int, second: int = 0) -> int:
-    """Resumes depend on the seeds for samplers and shards, so new purposes go last."""
+    """A seed for one purpose. Resumes depend on these seeds, so new purposes go last."""
     parts = seed, first, second, get_args(Purpose).index(purpose)
     return int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0]) // 2
 
@@ -42,7 +43,7 @@ def reseed(seed: int) -> None:
 def export(device: torch.device) -> dict[str, Any]:
     return {
         "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        "cuda": _device.rng_state(device),
         "numpy": np.random.get_state(),
         "python": random.getstate(),
     }
@@ -50,15 +51,14 @@ def export(device: torch.device) -> dict[str, Any]:
 
 def load(exported: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(exported["torch"])
-    if device.type == "cuda" and exported["cuda"] is not None:
-        torch.cuda.set_rng_state(exported["cuda"], device)
+    _device.set_rng_state(device, exported.get("cuda"))
     np.random.set_state(exported["numpy"])
     random.setstate(exported["python"])
 
 
-class Apart:
-    """Inside it, the host's global streams follow `seed`, and go on from where they last were
-    inside it. The script's own are left as they were."""
+class IsolatedRng:
+    """A reusable context in which the host's global generators follow `seed`, going on from where
+    they last were inside it. The script's own state is left as it was."""
 
     def __init__(self, seed: int) -> None:
         self._other: dict[str, Any] = {
@@ -67,22 +67,18 @@ class Apart:
             "python": random.Random(seed).getstate(),
         }
 
-    def __enter__(self) -> None:
-        self._swap()
+    def _swap(self, *_: object) -> None:
+        other, self._other = self._other, export(_device.HOST)
+        load(other, _device.HOST)
 
-    def __exit__(self, *_: object) -> None:
-        self._swap()
-
-    def _swap(self) -> None:
-        other, self._other = self._other, export(_HOST)
-        load(other, _HOST)
+    __enter__ = __exit__ = _swap
 
 
 @contextlib.contextmanager
-def lent_generators(holder: object, seed: int) -> Iterator[None]:
-    """Meanwhile, each generator among the holder's attributes is a new one that follows `seed`.
+def seeded_generators(holder: object, seed: int) -> Iterator[None]:
+    """Temporarily replace each generator among the holder's attributes by one that follows `seed`.
 
-    Where the holder's own would be depends on all that has drawn from it, which differs between
+    The state of the holder's own depends on all that has drawn from it, which differs between
     workers and after a resume.
     """
     fields = getattr(holder, "__dict__", {})

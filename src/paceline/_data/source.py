@@ -1,24 +1,58 @@
-"""Reads what a script's `DataLoader` means, and refuses what Paceline could not honour."""
+"""Checks and describes the script's data, and makes the feed that serves its batches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils import data as tud
 
 from paceline._data import fingerprints
 from paceline._data.indexed import IndexedFeed
-from paceline._data.loaders import prefetch_of
 from paceline._data.orders import Orders
 from paceline._data.streams import StreamFeed, describe_stream, shards_of
 from paceline._protocol.errors import UsageError
-from paceline._protocol.job import DataSpec
+from paceline._protocol.job import DataSpec, Fingerprint
+from paceline._protocol.spans import Spans
 
-Feed = IndexedFeed | StreamFeed
+
+class Feed(Protocol):
+    """Serves the batches at leased positions, whatever the kind of data.
+
+    For each pass call `begin`, then for each lease `plan`, and `next` while it `has_more`.
+    """
+
+    def begin(self, data_pass: int | None, seed: int, own_seed: int) -> None:
+        """Start a pass, or with None a validation. `own_seed` is for new loader processes."""
+
+    def plan(self, lease: Spans, settled: Spans = ()) -> None:
+        """Serve `lease` next. `settled` is committed, and so will not be asked for again."""
+
+    def has_more(self) -> bool: ...
+
+    def next(self) -> tuple[Any, int, int]:
+        """A batch on the device, the positions that it takes, and its number of samples."""
+
+    def findings(self) -> tuple[Spans, dict[int, Fingerprint]]:
+        """The positions found to hold nothing, and fingerprints by shard for workers to compare."""
+
+    def rest(self) -> None:
+        """End a pass. Loader processes end with it, unless they can serve the next."""
+
+    @property
+    def can_get_ahead(self) -> bool:
+        """Whether loader processes run between passes, and the next pass's order is known."""
+
+    def get_ahead(self, lease: Spans) -> None:
+        """If it `can_get_ahead`, and after `begin`: start loading the likely first lease."""
+
+    def close(self) -> None: ...
 
 
 class DataSource:
-    """`given` is a `DataLoader`, or a data set with a `batch_size`. `what` names it in errors."""
+    """The script's data as a `DataLoader`, with the `DataSpec` that describes it.
+
+    `given` is a `DataLoader`, or a data set with a `batch_size`. `what` names it in errors.
+    """
 
     def __init__(self, given: Any, batch_size: int | None, what: str) -> None:
         self.loader = loader = _as_loader(given, batch_size, what)
@@ -33,16 +67,17 @@ class DataSource:
     @property
     def prefetch(self) -> int:
         """Batches of a lease that are loaded ahead. A stream reads ahead whatever the lease."""
-        return 0 if self.data.stream else prefetch_of(self.loader)
+        loader = self.loader
+        return 0 if self.data.stream else loader.num_workers * (loader.prefetch_factor or 0)
 
     def loader_like_it(self, dataset: Any) -> tud.DataLoader[Any]:
-        """For a bare data set that is to be batched as this one is."""
+        """A loader that batches a bare data set as this one is batched."""
         loader = self.loader
         size = loader.batch_size or (None if loader.batch_sampler is None else 1)
         return tud.DataLoader(dataset, size, collate_fn=loader.collate_fn)
 
     def feed(self, device: torch.device, on_skip: Callable[[], None]) -> Feed:
-        """`on_skip` is called for each batch of a stream that is read only to get past it."""
+        """A new feed. It calls `on_skip` for each batch of a stream that it reads only to skip."""
         if self._orders is None:
             return StreamFeed(self.loader, self._shards, device, on_skip)
         return IndexedFeed(self.loader, self.data, self._orders, device)
@@ -66,17 +101,17 @@ def _as_loader(given: Any, batch_size: int | None, what: str) -> tud.DataLoader[
 
 def _describe(loader: tud.DataLoader[Any], orders: Orders, what: str) -> DataSpec:
     batches: Any = loader.batch_sampler
-    formed = orders.of_batches or batches is None
+    ready_made = orders.of_batches or batches is None
     data = DataSpec(
         samples=orders.length,
-        batch_size=1 if formed else batches.batch_size,
+        batch_size=1 if ready_made else batches.batch_size,
         shuffle=orders.shuffles,
-        drop_last=not formed and batches.drop_last,
+        drop_last=not ready_made and batches.drop_last,
         fingerprint=fingerprints.of_dataset(loader.dataset),
         source=orders.name,
         order=orders.checksum,
         shards=int(orders.of_batches),
-        unit="batch" if formed else "sample",
+        unit="batch" if ready_made else "sample",
     )
     if data.size == 0:
         raise UsageError(

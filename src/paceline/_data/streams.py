@@ -1,7 +1,7 @@
-"""Turns a lease on a stream into batches.
+"""The feed for streams, which are `IterableDataset`s or chains of them.
 
 A stream's positions are the batches that the script's loader would give. A worker reads a shard
-from its beginning, and passes over the batches that are not its own. It keeps those that are not
+from its beginning, and skips the batches that are not its own. It keeps those that are not
 yet committed, since any of them may be dealt to it later.
 """
 
@@ -11,34 +11,43 @@ import copy
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils import data as tud
 
-from paceline._data import fingerprints, randomness
-from paceline._data.shards import Reading
-from paceline._data.uploads import to_device
+from paceline import _device, _trees
+from paceline._data import fingerprints, randomness, worker_info
+from paceline._data.loaders import process_options, shut_down, to_device
 from paceline._protocol import spans
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import DataSpec, Fingerprint
 from paceline._protocol.spans import STRIDE, Spans
 
 MAX_SHARDS = 2**20
-MAX_KEPT_BYTES = 2**30  # Past this the oldest batches go, and their shard may be read again.
-_LEAST_BYTES = 2**14  # What a batch is taken to need, beside its tensors.
+MAX_CACHE_BYTES = 2**30  # Past this the oldest batches go, and their shard may be read again.
+_OVERHEAD_BYTES = 2**14  # What a batch is taken to need, beside its tensors.
+_GUESSED_REPEAT = (
+    "only the first loader process's batches are used, because the stream draws random numbers and "
+    "does not seem to split itself; if it does, read get_worker_info().id in its __iter__, and if "
+    "not, set num_workers=1"
+)
 
 Shard = tud.IterableDataset[Any]
 
 
-class _Kept(NamedTuple):
+class _CachedBatch(NamedTuple):
+    """A batch that has been read, and may yet be asked for."""
+
     batch: Any
     samples: int
     size_bytes: int
 
 
 def shards_of(dataset: Shard, what: str) -> list[Shard]:
+    """The parts of a `ChainDataset`, however it is nested, or else the stream itself."""
     shards, pending = [], [dataset]
     while pending:
         if type(part := pending.pop()) is tud.ChainDataset:
@@ -73,8 +82,109 @@ def describe_stream(loader: tud.DataLoader[Any], shards: Sequence[Shard]) -> Dat
     )
 
 
+class _LoadedBatch(NamedTuple):
+    """A batch, with what its loader process has noticed about the stream."""
+
+    batch: Any
+    samples: int
+    process: int = 0
+    asked: bool = False  # The data set has asked which loader process it is in.
+    drew: bool = False  # It has drawn from a global random generator.
+
+
+class _ShardReader:
+    """Reads a shard once, from its beginning. While the shard's code runs, the global generators
+    and those that it holds follow `seed`, so that a shuffle buffer draws alike everywhere."""
+
+    def __init__(self, loader: tud.DataLoader[Any], shard: Shard, seed: int) -> None:
+        self._has_init = loader.worker_init_fn is not None
+        self._first: Fingerprint = ()  # Of the first batch of loader process 0.
+        self._repeats: dict[int, bool] = {}  # By loader process: it gives the first one's items.
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.enter_context(randomness.seeded_generators(shard, seed))
+        # `worker_init_fn` expects the kind of data set that the script gave.
+        chained = type(loader.dataset) is tud.ChainDataset
+        batched = loader.batch_size is not None
+        hooks = _ProcessHooks(loader.worker_init_fn, loader.collate_fn, batched)
+        own_loader = tud.DataLoader(
+            tud.ChainDataset([shard]) if chained else shard,
+            loader.batch_size,
+            drop_last=loader.drop_last,
+            collate_fn=hooks.collate,
+            worker_init_fn=hooks.start,
+            **process_options(loader, seed),
+        )
+        self._rng = randomness.IsolatedRng(seed)
+        with self._rng:
+            self._batches = iter(own_loader)
+        self._cleanup.callback(shut_down, self._batches)
+
+    def next(self) -> tuple[Any, int] | None:
+        """A batch and its number of samples. None at the end."""
+        with self._rng:
+            for loaded in self._batches:
+                if not self._is_a_repeat(loaded):
+                    return loaded.batch, loaded.samples
+        return None
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _is_a_repeat(self, loaded: _LoadedBatch) -> bool:
+        """Whether the batch's loader process repeats process 0, as the stream is not split.
+
+        A stream that never asks where it is may still be split, by `worker_init_fn` or a queue. So
+        it counts as repeated only if it begins alike, or if chance alone explains that it does not.
+        """
+        if loaded.process not in self._repeats:
+            fingerprint = fingerprints.of_batch(loaded.batch)
+            self._first = self._first if loaded.process else fingerprint
+            if self._has_init:
+                alike = bool(fingerprint) and fingerprint == self._first
+            else:
+                alike = loaded.drew or fingerprint == self._first
+            self._repeats[loaded.process] = loaded.process > 0 and alike and not loaded.asked
+            if self._repeats[loaded.process] and fingerprint != self._first:
+                warnings.warn(_GUESSED_REPEAT, stacklevel=1)
+        return self._repeats[loaded.process]
+
+
+@dataclass
+class _ProcessHooks:
+    """Wraps the script's `worker_init_fn` and `collate_fn`, to observe what the stream does."""
+
+    init: Callable[[int], None] | None
+    collate_fn: Callable[[Any], Any]
+    batched: bool
+    number: int = 0
+    asked: bool = False
+    random_state: int | None = None  # At the start. It is kept only until the first batch.
+
+    def start(self, number: int) -> None:
+        info = tud.get_worker_info()
+        assert info is not None
+        self.number, self.asked = number, isinstance(info.dataset, tud.IterDataPipe)
+        worker_info.notify_on_use(info, lambda: setattr(self, "asked", True))
+        if self.init:
+            self.init(number)
+        self.random_state = _random_state()
+
+    def collate(self, samples: Any) -> _LoadedBatch:
+        batch = self.collate_fn(samples)
+        count = len(samples) if self.batched else fingerprints.length_of(batch)
+        before, self.random_state = self.random_state, None
+        drew = before is not None and before != _random_state()
+        return _LoadedBatch(batch, count, self.number, self.asked, drew)
+
+
+def _random_state() -> int:
+    return _trees.digest(randomness.export(_device.HOST))
+
+
 class StreamFeed:
-    """It is used as an `IndexedFeed` is."""
+    """A `Feed` that reads shards in order, and caches the batches that are not yet committed."""
+
+    can_get_ahead = False  # Its loader processes start anew for each pass.
 
     def __init__(
         self,
@@ -87,9 +197,9 @@ class StreamFeed:
         self._shards = shards
         self._device = device
         self._on_skip = on_skip
-        self._reading: Reading | None = None
-        self._has_given: set[int] = set()  # Shards, in any lap.
-        self._cursor = 0  # The position that the reading gives next.
+        self._reader: _ShardReader | None = None
+        self._non_empty: set[int] = set()  # Shards that have given a batch, in any pass.
+        self._cursor = 0  # The position that the reader gives next.
         self.begin(None, 0, 0)
 
     def begin(self, data_pass: int | None, seed: int, own_seed: int) -> None:
@@ -97,107 +207,108 @@ class StreamFeed:
         self._data_pass = data_pass
         self._seeds = seed, 0 if data_pass is None else data_pass + 1
         self._ends: dict[int, int] = {}  # By shard: its first position that holds nothing.
-        self._heads: dict[int, Fingerprint] = {}
+        self._fingerprints: dict[int, Fingerprint] = {}
         self._served: int | None = None
         self.plan(())
 
+    def get_ahead(self, lease: Spans) -> None:
+        pass
+
     def plan(self, lease: Spans, settled: Spans = ()) -> None:
-        """`settled` is what has been committed, and so will not be asked for again."""
-        self._settled = settled
+        self._committed = settled
         self._upcoming: Iterator[int] = (at for span in lease for at in range(*span))
-        self._due = next(self._upcoming, None)
-        for position in [at for at in self._kept if self._is_settled(at)]:
-            self._forget(position)
+        self._next = next(self._upcoming, None)
+        for position in [at for at in self._cache if self._is_committed(at)]:
+            self._evict(position)
 
     def has_more(self) -> bool:
-        return self._due is not None and self._reach(self._due)
+        return self._next is not None and self._read_up_to(self._next)
 
     def next(self) -> tuple[Any, int, int]:
-        assert self._due is not None
-        kept = self._kept[self._due]
-        if self._is_settled(self._due):
-            self._forget(self._due)
-        self._served, self._due = self._due, next(self._upcoming, None)
-        batch = _copy(kept.batch)[0]  # The script may change it in place.
-        if self._device.type != "cpu":
+        assert self._next is not None
+        cached = self._cache[self._next]
+        if self._is_committed(self._next):
+            self._evict(self._next)
+        self._served, self._next = self._next, next(self._upcoming, None)
+        batch = _copy(cached.batch)[0]  # The script may change it in place.
+        if not _device.is_cpu(self._device):
             batch = to_device(batch, self._device, self._loader.pin_memory)
-        return batch, 1, kept.samples
+        return batch, 1, cached.samples
 
     def findings(self) -> tuple[Spans, dict[int, Fingerprint]]:
         # Looking one ahead finds an end with the last batch, and spares an epoch with none.
-        if self._reading and self._served == self._cursor - 1:
-            self._reach(self._cursor)
-        heads, self._heads = self._heads, {}
+        if self._reader and self._served == self._cursor - 1:
+            self._read_up_to(self._cursor)
+        found, self._fingerprints = self._fingerprints, {}
         beyond = ((end, (shard + 1) * STRIDE) for shard, end in self._ends.items())
-        return tuple(span for span in beyond if spans.without([span], self._settled)), heads
-
-    def rest(self) -> None:
-        self.close()
+        return tuple(span for span in beyond if spans.without([span], self._committed)), found
 
     def close(self) -> None:
-        self._stop_reading()
-        self._kept: dict[int, _Kept] = {}
-        self._kept_bytes = 0
+        self._close_reader()
+        self._cache: dict[int, _CachedBatch] = {}
+        self._cache_bytes = 0
 
-    def _reach(self, position: int) -> bool:
+    rest = close
+
+    def _read_up_to(self, position: int) -> bool:
         """Read until this position is at hand. False if its shard ends before it."""
         shard = position // STRIDE
-        while position not in self._kept:
+        while position not in self._cache:
             if position >= self._ends.get(shard, position + 1):
                 return False
-            if self._reading is None or not shard * STRIDE <= self._cursor <= position:
-                self._reading = self._start_reading(shard)
-            self._read_one(self._reading, shard, wanted=self._cursor == position)
+            if self._reader is None or not shard * STRIDE <= self._cursor <= position:
+                self._reader = self._open_reader(shard)
+            self._read_one(self._reader, shard, wanted=self._cursor == position)
         return True
 
-    def _read_one(self, reading: Reading, shard: int, *, wanted: bool) -> None:
-        position, found = self._cursor, reading.next()
+    def _read_one(self, reader: _ShardReader, shard: int, *, wanted: bool) -> None:
+        position, found = self._cursor, reader.next()
         if found is None:
-            if position == shard * STRIDE and shard in self._has_given:
+            if position == shard * STRIDE and shard in self._non_empty:
                 warnings.warn("a stream is empty on being read again; is it used up?", stacklevel=1)
             self._ends[shard] = position
-            self._stop_reading()
+            self._close_reader()
             return
         self._cursor += 1
         if position == shard * STRIDE:
-            self._has_given.add(shard)
-            self._heads[shard] = fingerprints.of_batch(found[0])
-        if wanted or not self._is_settled(position):
-            self._keep(position, *found)
+            self._non_empty.add(shard)
+            self._fingerprints[shard] = fingerprints.of_batch(found[0])
+        if wanted or not self._is_committed(position):
+            self._add_to_cache(position, *found)
         if not wanted:
             self._on_skip()
 
-    def _keep(self, position: int, batch: Any, samples: int) -> None:
-        """A copy, because a stream may reuse its memory, and because each tensor from a loader
-        process holds a file descriptor."""
-        if position in self._kept:
+    def _add_to_cache(self, position: int, batch: Any, samples: int) -> None:
+        """Cache a copy, because a stream may reuse its memory, and because each tensor from a
+        loader process holds a file descriptor."""
+        if position in self._cache:
             return
-        twin, size_bytes = _copy(batch)
-        while self._kept and self._kept_bytes + size_bytes > MAX_KEPT_BYTES:
-            self._forget(next(iter(self._kept)))
-        self._kept[position] = _Kept(twin, samples, size_bytes)
-        self._kept_bytes += size_bytes
+        copied, size_bytes = _copy(batch)
+        while self._cache and self._cache_bytes + size_bytes > MAX_CACHE_BYTES:
+            self._evict(next(iter(self._cache)))
+        self._cache[position] = _CachedBatch(copied, samples, size_bytes)
+        self._cache_bytes += size_bytes
 
-    def _forget(self, position: int) -> None:
-        self._kept_bytes -= self._kept.pop(position).size_bytes
+    def _evict(self, position: int) -> None:
+        self._cache_bytes -= self._cache.pop(position).size_bytes
 
-    def _is_settled(self, position: int) -> bool:
-        after = bisect.bisect_right(self._settled, position, key=lambda span: span[0])
-        return after > 0 and position < self._settled[after - 1][1]
+    def _is_committed(self, position: int) -> bool:
+        after = bisect.bisect_right(self._committed, position, key=lambda span: span[0])
+        return after > 0 and position < self._committed[after - 1][1]
 
-    def _start_reading(self, shard: int) -> Reading:
-        self._stop_reading()
+    def _open_reader(self, shard: int) -> _ShardReader:
+        self._close_reader()
         set_epoch = getattr(self._shards[shard], "set_epoch", None)
         if self._data_pass is not None and callable(set_epoch):
             set_epoch(self._data_pass)
         self._cursor = shard * STRIDE
         seed = randomness.seed_for("shard", *self._seeds, shard)
-        return Reading(self._loader, self._shards[shard], seed)
+        return _ShardReader(self._loader, self._shards[shard], seed)
 
-    def _stop_reading(self) -> None:
-        if self._reading:
-            self._reading.close()
-        self._reading = None
+    def _close_reader(self) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader = None
 
 
 def _copy(batch: Any) -> tuple[Any, int]:
@@ -206,8 +317,8 @@ def _copy(batch: Any) -> tuple[Any, int]:
     tensors = (leaf for leaf in fingerprints.leaves(batch) if isinstance(leaf, torch.Tensor))
     copies: dict[int, Any] = {id(tensor): tensor.clone() for tensor in tensors}
     try:
-        twin = copy.deepcopy(batch, copies)
+        copied = copy.deepcopy(batch, copies)
     except (TypeError, RuntimeError):
-        return batch, _LEAST_BYTES
+        return batch, _OVERHEAD_BYTES
     arrays = (each for each in copies.values() if isinstance(each, torch.Tensor | np.ndarray))
-    return twin, _LEAST_BYTES + sum(array.nbytes for array in arrays)
+    return copied, _OVERHEAD_BYTES + sum(array.nbytes for array in arrays)

@@ -1,4 +1,4 @@
-"""One Gloo or NCCL process group, built directly and so free of torch's global state."""
+"""Gloo and NCCL process groups, built directly and so free of torch's global state."""
 
 import contextlib
 import os
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from paceline import _device
+from paceline._device import nccl_identity as nccl_identity
 from paceline._exchange.reach import interface_of
 from paceline._exchange.rendezvous import LinkStore
 
@@ -18,9 +20,9 @@ CONNECT_TIMEOUT_S = 60.0
 
 
 class GlooGroup:
-    """Works on host memory, so that CPU and CUDA workers can share it."""
+    """A Gloo process group. It works on host memory, so CPU and GPU workers can share it."""
 
-    device = torch.device("cpu")
+    device = _device.HOST
 
     def __init__(self, store: LinkStore, index: int, size: int, host: str) -> None:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
@@ -32,7 +34,7 @@ class GlooGroup:
         self.backend: Any = dist.ProcessGroupGloo(store, index, size, options)
 
     def finished(self, work: dist.Work, within_s: float) -> bool:
-        """Raises `RuntimeError` if the work failed."""
+        """Whether the work has ended within this time. Raises `RuntimeError` if it failed."""
         with contextlib.suppress(RuntimeError):
             work.wait(timedelta(seconds=within_s))
         if not work.is_completed():
@@ -45,7 +47,7 @@ class GlooGroup:
 
 
 class NcclGroup:
-    """The communicator is non-blocking, for only then can it be aborted while it connects."""
+    """An NCCL process group. It is non-blocking, so that it can be aborted while it connects."""
 
     def __init__(
         self, store: LinkStore, index: int, size: int, host: str, device: torch.device
@@ -60,10 +62,21 @@ class NcclGroup:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         options = dist.ProcessGroupNCCL.Options()
         options.config.blocking = 0
-        self.proven = False
-        self.device = device
+        self._connected = False
+        self.size, self.device = size, device
         self.store = store
         self.backend: Any = dist.ProcessGroupNCCL(store, index, size, options)
+
+    def connect(self) -> None:
+        """Run a small all-reduce. NCCL connects on first use, and a bad set-up shows there."""
+        ones = torch.ones(8, device=self.device)
+        deadline = time.monotonic() + CONNECT_TIMEOUT_S
+        work = self.backend.allreduce([ones])
+        if not self.finished(work, deadline - time.monotonic()):
+            raise RuntimeError(f"a small all-reduce took over {CONNECT_TIMEOUT_S:g} s")
+        if not bool((ones == self.size).all()):
+            raise RuntimeError("a small all-reduce gave a wrong sum")
+        self._connected = True
 
     def finished(self, work: dist.Work, within_s: float) -> bool:
         deadline = time.monotonic() + within_s
@@ -72,7 +85,7 @@ class NcclGroup:
                 return False
             time.sleep(1e-4)
         work.wait()
-        torch.cuda.current_stream(self.device).synchronize()
+        _device.synchronize(self.device)
         # Work that NCCL gave up on also counts as completed, with garbage in its buffer.
         if (error := self.backend.get_error().name) != "SUCCESS":
             raise RuntimeError(f"NCCL reports {error}")
@@ -82,15 +95,8 @@ class NcclGroup:
         # While the communicator connects, torch holds a lock that its `abort` needs as well.
         thread = threading.Thread(target=self._abort, name="paceline-abort", daemon=True)
         thread.start()
-        thread.join(CONNECT_TIMEOUT_S if self.proven else 0.0)
+        thread.join(CONNECT_TIMEOUT_S if self._connected else 0.0)
 
     def _abort(self) -> None:
         with contextlib.suppress(RuntimeError):
             self.backend.abort()
-
-
-def nccl_identity(device: torch.device) -> str | None:
-    """The GPU's UUID, if NCCL could use it. NCCL cannot have two members on one GPU."""
-    if device.type != "cuda" or not dist.is_nccl_available():
-        return None
-    return str(torch.cuda.get_device_properties(device).uuid)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from paceline import _device
 from paceline._exchange.interface import Abandoned, ExchangeError
-from paceline._exchange.staging import Staging
 from paceline._protocol.codec import Codec
 from paceline._protocol.errors import PeerError
 from paceline._protocol.messages import Group
@@ -21,20 +21,21 @@ Dial = Callable[[JoinHub], socket.socket]
 
 
 class HubExchange:
-    """`superseded` says whether the coordinator has moved on. It is polled during every wait."""
+    """An `Exchange` that streams tensors to the hub. Every wait polls `superseded`, which says
+    whether the coordinator has moved on."""
 
     def __init__(self, dial: Dial, superseded: Callable[[], bool]) -> None:
         self._dial = dial
         self._superseded = superseded
         self._group: Group | None = None
         self._socket: socket.socket | None = None
-        self._staging = Staging()
+        self._staging = _device.StagingBuffer()
 
     def enter(self, group: Group) -> None:
         if self._group and group.id == self._group.id:
             return
         self.close()
-        attach = JoinHub(
+        request = JoinHub(
             group=group.id,
             size=group.size,
             index=group.index,
@@ -42,7 +43,7 @@ class HubExchange:
             neighbours=group.neighbours,
         )
         try:
-            self._socket = self._dial(attach)
+            self._socket = self._dial(request)
         except (OSError, PeerError) as error:
             raise ExchangeError(f"cannot reach the hub: {error}") from None
         self._socket.setblocking(False)
@@ -63,28 +64,28 @@ class HubExchange:
             self._socket.close()
         self._group = self._socket = None
 
-    def _run(self, step: HubOp, tensor: Tensor) -> None:
+    def _run(self, op: HubOp, tensor: Tensor) -> None:
         if not tensor.numel():
             return
         staged = self._staging.on_host(tensor)
         data = staged.view(-1).view(torch.uint8).numpy().data
         try:
-            self._stream(HUB_HEADER.pack(step, len(data)), data, step)
+            self._stream(HUB_HEADER.pack(op, len(data)), data, op)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
                 raise ExchangeError(f"the link to the hub broke: {error.strerror}") from None
             raise
-        if staged is not tensor and step != HubOp.GIVE:
+        if staged is not tensor and op != HubOp.GIVE:
             tensor.copy_(staged)
 
-    def _stream(self, header: bytes, data: memoryview, step: HubOp) -> None:
+    def _stream(self, header: bytes, data: memoryview, op: HubOp) -> None:
         """Send and receive at once. A sum overwrites only what has been sent already."""
         sock = self._socket
         assert sock is not None
-        unsent = [memoryview(header)] + [data] * (step != HubOp.TAKE)
-        # A giver gets its bytes back like everyone else, and they may be the live model's.
-        echo = memoryview(bytearray(min(len(data), 2**18))) if step == HubOp.GIVE else None
+        unsent = [memoryview(header)] + [data] * (op != HubOp.TAKE)
+        # A broadcast's source gets its bytes back too, and must not write to the live model.
+        echo = memoryview(bytearray(min(len(data), 2**18))) if op == HubOp.GIVE else None
         poll, received = select.poll(), 0
         while received < len(data):
             poll.register(sock, select.POLLIN | (select.POLLOUT if unsent else 0))

@@ -1,4 +1,4 @@
-"""What training needs from whatever carries its tensors."""
+"""The interface to whatever carries tensors between workers, and its errors."""
 
 from typing import TYPE_CHECKING, Protocol
 
@@ -27,8 +27,11 @@ class Unreachable(ExchangeError):
 
 
 class Exchange(Protocol):
-    """After either exception the group is gone, and the tensor must never be used again: it may
-    be half summed, and the back end may still write to it."""
+    """Collective operations on a group of workers.
+
+    After `Abandoned` or `ExchangeError` the group is gone, and the tensor must never be used again:
+    it may be half summed, and the back end may still write to it.
+    """
 
     def enter(self, group: Group) -> None:
         """Connect to the group, unless it is the one in use."""

@@ -1,4 +1,4 @@
-"""Finds out in seconds whether workers can dial each other, which Gloo would take a minute to."""
+"""Finds out in seconds whether workers can dial each other, where Gloo would take a minute."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ from paceline._protocol.messages import Group, Route
 if TYPE_CHECKING:
     from paceline._exchange.rendezvous import LinkStore
 
-_PROBE_S = 4.0  # Time for two lost packets.
+_DIAL_TIMEOUT_S = 4.0  # Time for two lost packets.
 
 
 def own_address(route: Route, head: str | None) -> str:
@@ -35,50 +35,49 @@ def own_address(route: Route, head: str | None) -> str:
 
 
 def interface_of(address: str) -> str | None:
-    return next(
-        (
-            name
-            for name, entries in psutil.net_if_addrs().items()
-            if any(entry.address.partition("%")[0] == address for entry in entries)
-        ),
-        None,
-    )
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            return name
+    return None
 
 
-class Beacon:
-    """A port for peers to try. The kernel answers them, so nothing is ever accepted or read."""
+class ProbeListener:
+    """A port for peers to dial. The kernel answers them, so nothing is ever accepted or read."""
 
     def __init__(self, address: str) -> None:
         self._socket = _listen(address)
         self.address = Address(*self._socket.getsockname()[:2])
 
-    def check_peers(self, store: "LinkStore", group: Group, site: str) -> None:
+    def check_peers(self, store: "LinkStore", group: Group, relay: str) -> None:
         """Dial one worker of each other host. Raises `Unreachable`."""
         address, port = self.address.host, self.address.port
-        store.set(f"beacon/{group.index}", msgspec.json.encode([site, address, port]))
+        store.set(f"listener/{group.index}", msgspec.json.encode([relay, address, port]))
         peers = {}
         for index in range(group.size):
-            theirs = msgspec.json.decode(store.get(f"beacon/{index}"), type=tuple[str, str, int])
-            if theirs[0] != site:
+            theirs = msgspec.json.decode(store.get(f"listener/{index}"), type=tuple[str, str, int])
+            if theirs[0] != relay:
                 peers[theirs[0]] = index, Address(*theirs[1:])
-        with contextlib.closing(dial(beacon for _, beacon in peers.values())) as failures:
-            for (index, beacon), why in zip(peers.values(), failures, strict=True):
+        with contextlib.closing(dial(listener for _, listener in peers.values())) as failures:
+            for (index, listener), why in zip(peers.values(), failures, strict=True):
                 if why:
-                    raise Unreachable(index, address, beacon.host, why)
+                    raise Unreachable(index, address, listener.host, why)
 
     def close(self) -> None:
         self._socket.close()
 
 
-def dial(beacons: Iterable[Address]) -> Generator[str | None, None, None]:
-    """Try them all at once. For each in turn, why it cannot be reached, or None."""
-    deadline = time.monotonic() + _PROBE_S
+Beacon = ProbeListener
+
+
+def dial(listeners: Iterable[Address]) -> Generator[str | None, None, None]:
+    """Dial them all at once. For each in turn, why it cannot be reached, or None."""
+    deadline = time.monotonic() + _DIAL_TIMEOUT_S
     with contextlib.ExitStack() as stack:
         dials = []
-        for beacon in beacons:
-            sock = stack.enter_context(socket.socket(_family(beacon.host)))
+        for listener in listeners:
+            sock = stack.enter_context(socket.socket(_family(listener.host)))
             sock.setblocking(False)
-            dials.append((sock, sock.connect_ex((beacon.host, beacon.port))))
+            dials.append((sock, sock.connect_ex((listener.host, listener.port))))
         for sock, code in dials:
             yield _failure(sock, code, deadline)
 
@@ -88,7 +87,7 @@ def _failure(sock: socket.socket, code: int, deadline: float) -> str | None:
         poll = select.poll()
         poll.register(sock, select.POLLOUT)
         if not poll.poll(max(0.0, deadline - time.monotonic()) * 1000):
-            return f"no answer in {_PROBE_S:g} s"
+            return f"no answer in {_DIAL_TIMEOUT_S:g} s"
         code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
     return os.strerror(code) if code else None
 

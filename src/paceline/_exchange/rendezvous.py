@@ -12,8 +12,9 @@ from torch._C._distributed_c10d import Store
 from paceline._protocol.messages import Publish
 
 
-class Board:
-    """The entries of the newest group. Some arrive before this worker has read its command."""
+class RendezvousTable:
+    """The keys and values that members of the newest group have published. Some arrive before
+    this worker has read the command to enter that group."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -47,28 +48,30 @@ class Board:
 
 
 class LinkStore(Store):
-    """As much of a `Store` as Gloo and NCCL use. Waits end when the coordinator says so."""
+    """The part of a torch `Store` that Gloo and NCCL use. Waits end when the group is retired."""
 
-    def __init__(self, board: Board, group: int, publish: Callable[[Publish], None]) -> None:
+    def __init__(
+        self, table: RendezvousTable, group: int, publish: Callable[[Publish], None]
+    ) -> None:
         super().__init__()
-        self._board = board
+        self._table = table
         self._group = group
         self._publish = publish
 
     def set(self, key: str, value: str | bytes) -> None:
         entry = Publish(self._group, key, value.encode() if isinstance(value, str) else value)
-        self._board.post(entry)
+        self._table.post(entry)
         self._publish(entry)
 
     def get(self, key: str) -> bytes:
-        return self._board.read(self._group, key)
+        return self._table.read(self._group, key)
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         for key in keys:
             self.get(key)
 
     def check(self, keys: Sequence[str]) -> bool:
-        return all(self._board.has(self._group, key) for key in keys)
+        return all(self._table.has(self._group, key) for key in keys)
 
     def clone(self) -> "LinkStore":
         return self

@@ -1,4 +1,9 @@
-"""Hooks that stay behind when their module is copied or saved."""
+"""Forward hooks that stay behind when their module is copied or saved.
+
+An EMA copy must not log as the original, and a saved model must load without Paceline. torch has
+no hook that is left out of copies. Both go through `__reduce_ex__` of the module's tables of
+hooks, so each table that holds one of ours is given a version of it which leaves ours out.
+"""
 
 import warnings
 from collections import OrderedDict
@@ -11,14 +16,10 @@ from torch.utils.hooks import RemovableHandle
 
 
 class Hooks:
-    """An EMA copy must not log as the original, and a saved model must load without Paceline.
-
-    Both go through `__reduce_ex__` of the module's tables of hooks, so each table that holds
-    one of ours is given a version of that method which leaves ours out.
-    """
+    """A set of such hooks, which are removed together."""
 
     def __init__(self) -> None:
-        self._placed: list[tuple[RemovableHandle, list[Any]]] = []
+        self._registered: list[tuple[RemovableHandle, list[Any]]] = []
 
     def before(self, module: nn.Module, hook: Callable[..., None]) -> None:
         # Through the base class, as a scripted module refuses to register hooks.
@@ -26,25 +27,25 @@ class Hooks:
         self._hide(handle, [module._forward_pre_hooks])
 
     def after(self, module: nn.Module, hook: Callable[..., None], *, always: bool = False) -> None:
-        """With `always`, the hook also runs if the module raises."""
+        """Run the hook after each forward call, and with `always` even if that raises."""
         handle = nn.Module.register_forward_hook(module, hook, always_call=always)
         self._hide(handle, [module._forward_hooks, module._forward_hooks_always_called])
 
     def remove(self) -> None:
-        for handle, tables in self._placed:
+        for handle, tables in self._registered:
             handle.remove()
             for table in tables:
                 hidden = vars(table)["__reduce_ex__"].keywords["hidden"]
                 hidden.remove(handle.id)
                 if not hidden:
                     del vars(table)["__reduce_ex__"]
-        self._placed.clear()
+        self._registered.clear()
 
     def _hide(self, handle: RemovableHandle, tables: list[Any]) -> None:
         for table in tables:
             reduce = vars(table).setdefault("__reduce_ex__", partial(_reduce, table, hidden=set()))
             reduce.keywords["hidden"].add(handle.id)
-        self._placed.append((handle, tables))
+        self._registered.append((handle, tables))
 
 
 def _reduce(table: dict[int, Any], protocol: int, *, hidden: set[int]) -> tuple[Any, ...]:
@@ -58,7 +59,7 @@ def describe(error: Exception) -> str:
 
 
 def warn_from_hook(text: str) -> None:
-    """Never raises, even where warnings are errors: this runs inside the training step."""
+    """Warn but never raise, even where warnings are errors: this runs inside the training step."""
     try:
         warnings.warn(text, stacklevel=2)
     except Warning as warning:

@@ -1,4 +1,4 @@
-"""A model's modules as its author wrote them, without the wrappers that run them."""
+"""Inspects a model's modules as its author wrote them, without the wrappers that run them."""
 
 import hashlib
 import itertools
@@ -28,7 +28,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    """Parametrizations are left out: they compute a weight, and no data flows through them."""
+    """Submodules with their paths, except parametrizations, through which no data flows."""
     for name, child in module.named_children():
         if name != "parametrizations":
             yield join(path, name), unwrap(child)
@@ -92,7 +92,7 @@ def count(parameters: Iterable[Tensor]) -> tuple[int, int]:
 
 
 def digest(model: nn.Module) -> str:
-    """Buffers are left out, as caches among them take the size of the last batch."""
+    """A hash of the structure. Buffers are left out, as caches take the last batch's size."""
     first_owner: dict[int, str] = {}
     rows = []
     for path, module in by_path(model).items():

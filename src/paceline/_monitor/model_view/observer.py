@@ -1,19 +1,18 @@
-"""`watch` and `tag`, for `Monitor` and `Run` alike."""
+"""Implements `watch` and `tag`, for `Monitor` and `Run` alike."""
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
 from paceline._monitor.model_view import modules, trace
-from paceline._monitor.model_view.drawing import read_svg
 from paceline._monitor.model_view.hooks import Hooks, describe
 from paceline._monitor.model_view.profile import Profiler
-from paceline._monitor.model_view.tags import Passes, Tag
-from paceline._monitor.model_view.view import Picture, picture
+from paceline._monitor.model_view.svg import read_svg
+from paceline._monitor.model_view.tags import Tag, TrainingPassTracker
+from paceline._monitor.model_view.view import TracedView
 from paceline._protocol.errors import UsageError
 from paceline._protocol.model import ModelView
 
@@ -21,6 +20,8 @@ _SCRIPT_LEVEL = 4  # Above a helper are `watch`, its caller in Paceline, and the
 
 
 class Observer:
+    """Publishes views of a watched model, and owns the hooks that profile it and log its tags."""
+
     def __init__(
         self, log: Callable[[Mapping[str, Any]], None], publish: Callable[[ModelView], None]
     ) -> None:
@@ -29,7 +30,7 @@ class Observer:
         self._hooks = Hooks()
         self._tags: dict[str, Tag] = {}
         self._model: nn.Module | None = None
-        self._passes: Passes | None = None
+        self._tracker: TrainingPassTracker | None = None
         self._profiler: Profiler | None = None
 
     def watch(
@@ -52,13 +53,15 @@ class Observer:
         notes: list[str] = []
         traced = self._trace(inner, example, notes, has_drawing=drawing is not None)
         timing = profile and self._can_time(model, notes)
-        drawn = picture(traced, label, drawing, notes)
+        drawn = TracedView(traced, label, drawing, notes)
         self._publish(drawn.view)
         if inner is not self._model:
-            self._model, self._passes = inner, None
-            self._adopt_tags()
+            self._model, self._tracker = inner, None
+            self._link_tags()
         if timing:
-            self._start_profiling(inner, drawn)
+            paths = drawn.paths()
+            timed = {path: each for path, each in modules.by_path(inner).items() if path in paths}
+            self._profiler = Profiler(timed, lambda *times: self._publish(drawn.timed(*times)))
 
     def tag(self, module: nn.Module, name: str) -> None:
         if not isinstance(module, nn.Module):
@@ -72,13 +75,13 @@ class Observer:
                 return
             raise UsageError(f"the tag {name!r} is on another module already; choose another name")
         self._tags[name] = Tag(module, name, self._log, self._hooks)
-        self._adopt_tags()
+        self._link_tags()
 
     def close(self) -> None:
         """Removes every hook, and publishes the times of a profile that is not complete."""
         self._hooks.remove()
         self._tags.clear()
-        self._model = self._passes = None
+        self._model = self._tracker = None
         self._stop_profiling()
 
     def _trace(
@@ -88,11 +91,13 @@ class Observer:
             cause, advice = "no example was given", "pass one batch of input as the second argument"
         else:
             try:
-                with self._tags_paused():
-                    return trace.run(model, example)
+                self._pause_tags(True)
+                return trace.run(model, example)
             except Exception as error:
                 cause = f"the example did not run ({describe(error)})"
                 advice = "a tuple is passed as positional arguments, and a mapping as keywords"
+            finally:
+                self._pause_tags(False)
         notes.append(f"Modules are shown without data flow, as {cause}.")
         if example is not None or not has_drawing:
             text = f"watch() shows modules without data flow, as {cause}; {advice}"
@@ -110,31 +115,19 @@ class Observer:
         )
         return False
 
-    @contextmanager
-    def _tags_paused(self) -> Iterator[None]:
+    def _pause_tags(self, paused: bool) -> None:
         for tag in self._tags.values():
-            tag.paused = True
-        try:
-            yield
-        finally:
-            for tag in self._tags.values():
-                tag.paused = False
+            tag.paused = paused
 
-    def _adopt_tags(self) -> None:
-        """The model itself gets hooks only once a tag needs them."""
+    def _link_tags(self) -> None:
+        """Link the tags inside the watched model to it. It gets hooks only once a tag does so."""
         if self._model is None:
             return
         parts = set(map(id, self._model.modules()))
         for tag in self._tags.values():
             if id(tag.module) in parts:
-                self._passes = tag.owner = self._passes or Passes(self._model, self._hooks)
-
-    def _start_profiling(self, model: nn.Module, drawn: Picture) -> None:
-        paths = drawn.paths()
-        timed = {path: module for path, module in modules.by_path(model).items() if path in paths}
-        self._profiler = Profiler(
-            timed, lambda times_s, passes: self._publish(drawn.timed(times_s, passes))
-        )
+                self._tracker = self._tracker or TrainingPassTracker(self._model, self._hooks)
+                tag.tracker = self._tracker
 
     def _stop_profiling(self) -> None:
         if self._profiler is not None:

@@ -1,6 +1,5 @@
 """Times modules during a few of the script's own training passes."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,18 +8,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from paceline import _device
+from paceline._device import Timestamp
 from paceline._monitor.model_view import modules
 from paceline._monitor.model_view.hooks import Hooks, describe, warn_from_hook
 
 WARM_UP_PASSES = 3
 TIMED_PASSES = 20
 
-_Mark = float | torch.cuda.Event
-
 
 class Profiler:
-    """A pass is an outermost call. That is the model's own, unless it is only a container, as
-    for a generator and its critic; then the part that is called most sets the count."""
+    """Times each of the given modules with hooks, and reports their mean time in a pass.
+
+    A pass is an outermost call. That is the model's own, unless it is only a container, as for a
+    generator and its critic; then the part that is called most sets the count.
+    """
 
     def __init__(
         self,
@@ -29,12 +31,12 @@ class Profiler:
     ) -> None:
         self._finished = finished
         self._hooks = Hooks()
-        self._open: list[tuple[str, _Mark | None]] = []
-        self._current: list[tuple[str, _Mark, _Mark]] = []
-        self._spans: list[tuple[str, _Mark, _Mark]] = []  # Of whole passes only.
+        self._open: list[tuple[str, Timestamp | None]] = []
+        self._current: list[tuple[str, Timestamp, Timestamp]] = []
+        self._spans: list[tuple[str, Timestamp, Timestamp]] = []  # Of whole passes only.
         self._passes: Counter[str] = Counter()
         self._training = False
-        self._device: torch.device | None = None
+        self._device = _device.HOST
         for path, module in timed.items():
             self._hooks.before(module, partial(self._enter, path))
             self._hooks.after(module, partial(self._leave, path), always=True)
@@ -49,7 +51,7 @@ class Profiler:
         times_s: defaultdict[str, float] = defaultdict(float)
         try:
             for path, start, end in spans:
-                times_s[path] += _between_s(start, end) / passes
+                times_s[path] += _device.elapsed_s(start, end) / passes
             self._finished(times_s, passes)
         except Exception as error:
             self._give_up(error)
@@ -62,9 +64,10 @@ class Profiler:
                 # Activation checkpointing calls modules again during the backward pass.
                 in_backward = torch._C._current_graph_task_id() != -1
                 self._training = torch.is_grad_enabled() and not in_backward
-                self._device = modules.device(module)
+                self._device = modules.device(module) or _device.HOST
             warm = self._passes[self._open[0][0] if self._open else path] >= WARM_UP_PASSES
-            self._open.append((path, self._mark() if self._training and warm else None))
+            start = _device.timestamp(self._device) if self._training and warm else None
+            self._open.append((path, start))
         except Exception as error:
             self._give_up(error)
 
@@ -74,7 +77,7 @@ class Profiler:
         try:
             _, start = self._open.pop()
             if start is not None:
-                self._current.append((path, start, self._mark()))
+                self._current.append((path, start, _device.timestamp(self._device)))
             if not self._open and self._training:
                 self._end_pass(path)
         except Exception as error:
@@ -87,23 +90,8 @@ class Profiler:
         if self._passes[path] == WARM_UP_PASSES + TIMED_PASSES:
             self.close()
 
-    def _mark(self) -> _Mark:
-        """On a GPU the host's clock runs ahead of the work."""
-        if self._device is None or self._device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
-
     def _give_up(self, error: Exception) -> None:
         self._hooks.remove()
         self._open.clear()
         self._spans.clear()
         warn_from_hook(f"profiling the model failed, and has stopped: {describe(error)}")
-
-
-def _between_s(start: Any, end: Any) -> float:
-    if isinstance(end, float):
-        return float(end - start)
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1000

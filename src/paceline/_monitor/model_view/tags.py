@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline._monitor.model_view import nested
+from paceline import _device, _trees
 from paceline._monitor.model_view.hooks import Hooks, describe, warn_from_hook
 
 Log = Callable[[Mapping[str, Any]], None]
@@ -17,8 +17,8 @@ _by_key: "weakref.WeakValueDictionary[int, Tag]" = weakref.WeakValueDictionary()
 _keys = itertools.count()
 
 
-class Passes:
-    """Knows whether a model is in a training pass, which a part of it cannot tell: a frozen
+class TrainingPassTracker:
+    """Tracks whether a model is in a training pass, which a part of it cannot tell: a frozen
     backbone runs in evaluation mode, and often without gradients."""
 
     def __init__(self, model: nn.Module, hooks: Hooks) -> None:
@@ -35,16 +35,18 @@ class Passes:
 
 
 class Tag:
+    """Logs statistics of one module's output, under a name, in each training pass."""
+
     def __init__(self, module: nn.Module, name: str, log: Log, hooks: Hooks) -> None:
         self.module = module
         self.paused = False
-        self.owner: Passes | None = None  # The watched model that the module is part of.
+        self.tracker: TrainingPassTracker | None = None  # Of the watched model that it is in.
         self._name = name
         self._log = log
         self._warned = False
         key = next(_keys)
         _by_key[key] = self
-        self._key = torch.tensor(key, device="cpu")
+        self._key = torch.tensor(key, device=_device.HOST)
         hooks.after(module, self._observe)
 
     def record(self, output: Tensor | None) -> None:
@@ -62,21 +64,21 @@ class Tag:
     def _observe(self, module: nn.Module, args: Any, output: Any) -> None:
         if self.paused or not self._is_training(module):
             return
-        tensor = nested.first(output)
+        tensor = _trees.first_tensor(output)
         if not torch.compiler.is_compiling():
             self.record(tensor)
         elif tensor is not None and not torch.compiler.is_exporting():
             torch.ops.paceline.record_tag(tensor.detach(), self._key)
 
     def _is_training(self, module: nn.Module) -> bool:
-        if self.owner is not None and self.owner.training:
+        if self.tracker is not None and self.tracker.training:
             return True
         if not torch.is_grad_enabled():
             return False
         if module.training:
             return True
-        if self.owner is not None:
-            return self.owner.model.training
+        if self.tracker is not None:
+            return self.tracker.model.training
         return not any(parameter.requires_grad for parameter in module.parameters())
 
 

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from paceline._monitor.model_view import diagram, folding, modules
-from paceline._monitor.model_view.diagram import Block, Frame
-from paceline._monitor.model_view.trace import Call, Step, Trace
+from paceline._monitor.model_view import diagram, modules
+from paceline._monitor.model_view.diagram import Block, Box, Item
+from paceline._monitor.model_view.trace import Call, Op, Trace
 from paceline._protocol.model import Edge, Group, ModelView, Node
 
 MAX_NODES = 300
@@ -19,70 +18,74 @@ _KEPT_AT_END = 30  # Nodes after an omitted stretch.
 _MAX_LISTED = 5
 
 
-@dataclass(frozen=True)
-class Picture:
-    """A view, and the module calls that each of its nodes and groups stands for."""
+class TracedView:
+    """The `view` of a trace. It knows which module calls each node and group stands for."""
 
-    view: ModelView
-    node_calls: Sequence[Sequence[str]]
-    group_calls: Sequence[Sequence[str]]
-    call_counts: Mapping[str, int]  # How often the example called each module.
+    def __init__(self, trace: Trace, label: str | None, svg: str | None, notes: list[str]) -> None:
+        model = trace.root.module
+        notes = [*notes, *_unused(trace)]
+        if modules.is_lazy(model):
+            notes.append("Lazy parameters have no size yet, and are not counted.")
+        self._nodes: dict[Block, Node] = {}
+        self._groups: dict[Box, Group] = {}
+        self._flatten(_fitted(trace, notes), None)
+        self._call_counts = Counter(c.path for c in trace.root.walk() if isinstance(c, Call))
+        edges = _edges(list(self._nodes))
+        if len(edges) > MAX_EDGES:
+            notes.append(f"The {len(edges) - MAX_EDGES:,} longest edges are left out.")
+            edges = sorted(edges, key=lambda edge: edge.target - edge.source)[:MAX_EDGES]
+        parameters, frozen = modules.count(model.parameters())
+        self.view = ModelView(
+            label=_clip(modules.kind(model) if label is None else label, _MAX_NOTE_LENGTH),
+            digest=modules.digest(model),
+            parameters=parameters,
+            trainable=parameters - frozen,
+            frozen=frozen,
+            nodes=tuple(self._nodes.values()),
+            groups=tuple(self._groups.values()),
+            edges=tuple(edges),
+            notes=tuple(_clip(note, _MAX_NOTE_LENGTH) for note in notes),
+            svg=svg,
+        )
 
     def paths(self) -> set[str]:
-        return {"", *(path for calls in (*self.node_calls, *self.group_calls) for path in calls)}
+        """The modules whose times the view can show."""
+        return {""}.union(*map(_timed_calls, self._nodes), *map(_timed_calls, self._groups))
 
     def timed(self, times_s: Mapping[str, float], passes: int) -> ModelView:
-        """`times_s` has each module's time in a pass, which its calls share equally."""
+        """The view with times, from each module's time in a pass. Its calls share that equally."""
 
-        def total_s(calls: Sequence[str]) -> float | None:
-            known = [times_s[path] / self.call_counts[path] for path in calls if path in times_s]
-            return sum(known) if known else None
+        def total_s(item: Item) -> float | None:
+            paths = [path for path in _timed_calls(item) if path in times_s]
+            return sum(times_s[path] / self._call_counts[path] for path in paths) if paths else None
 
-        nodes = zip(self.view.nodes, self.node_calls, strict=True)
-        groups = zip(self.view.groups, self.group_calls, strict=True)
         return replace(
             self.view,
-            nodes=tuple(replace(node, time_s=total_s(calls)) for node, calls in nodes),
-            groups=tuple(replace(group, time_s=total_s(calls)) for group, calls in groups),
+            nodes=tuple(replace(node, time_s=total_s(of)) for of, node in self._nodes.items()),
+            groups=tuple(replace(group, time_s=total_s(of)) for of, group in self._groups.items()),
             forward_s=times_s.get(""),
             passes=passes,
         )
 
-
-def picture(trace: Trace, label: str | None, svg: str | None, notes: Sequence[str]) -> Picture:
-    model = trace.root.module
-    notes = [*notes, *_unused(trace)]
-    if modules.is_lazy(model):
-        notes.append("Lazy parameters have no size yet, and are not counted.")
-    sheet = _Sheet(_fitted(trace, notes))
-    edges = sheet.edges()
-    if len(edges) > MAX_EDGES:
-        notes.append(f"The {len(edges) - MAX_EDGES:,} longest edges are left out.")
-        edges = sorted(edges, key=lambda edge: edge.target - edge.source)[:MAX_EDGES]
-    parameters, frozen = modules.count(model.parameters())
-    view = ModelView(
-        label=_clip(modules.kind(model) if label is None else label, _MAX_NOTE_LENGTH),
-        digest=modules.digest(model),
-        parameters=parameters,
-        trainable=parameters - frozen,
-        frozen=frozen,
-        nodes=tuple(sheet.nodes),
-        groups=tuple(sheet.groups),
-        edges=tuple(edges),
-        notes=tuple(_clip(note, _MAX_NOTE_LENGTH) for note in notes),
-        svg=svg,
-    )
-    counts = Counter(item.path for item in trace.root.walk() if isinstance(item, Call))
-    return Picture(view, [block.calls for block in sheet.blocks], sheet.group_calls, counts)
+    def _flatten(self, box: Box, index: int | None) -> None:
+        for item in box.items:
+            if isinstance(item, Block):
+                name, kind = _clip(item.node.name), _clip(item.node.kind)
+                self._nodes[item] = replace(item.node, name=name, kind=kind, group=index)
+            else:
+                name, kind = _clip(item.name), _clip(item.kind)
+                self._groups[item] = Group(
+                    name=name, kind=kind, parent=index, repeat=item.repeat, parallel=item.parallel
+                )
+                self._flatten(item, len(self._groups) - 1)
 
 
-def _fitted(trace: Trace, notes: list[str]) -> Frame:
+def _fitted(trace: Trace, notes: list[str]) -> Box:
     """The most detailed diagram that is small enough."""
     full_depth = max(1, _depth(trace.root))
     for depth in range(full_depth, 0, -1):
         root = diagram.draw(trace, depth)
-        folding.fold(root)
-        blocks = list(diagram.blocks(root))
+        blocks = diagram.blocks([root])
         if len(blocks) <= MAX_NODES and sum(len(each.sources) for each in blocks) <= MAX_EDGES:
             break
     if depth < full_depth:
@@ -98,24 +101,24 @@ def _depth(call: Call) -> int:
     return max((1 + _depth(item) for item in call.items if isinstance(item, Call)), default=0)
 
 
-def _omit(root: Frame, stretch: Sequence[Block]) -> None:
+def _omit(root: Box, stretch: Sequence[Block]) -> None:
     gone = set(stretch)
-    stand_in = Block(
+    placeholder = Block(
         Node(name="", kind=f"{len(gone):,} more", role="omitted"),
         sources={source for block in gone for source in block.sources} - gone,
         calls=[path for block in stretch for path in block.calls],
     )
 
-    def visit(frame: Frame) -> bool:
-        items = [stand_in if item is stretch[0] else item for item in frame.items]
-        frame.items = [
-            item for item in items if (visit(item) if isinstance(item, Frame) else item not in gone)
+    def visit(box: Box) -> bool:
+        items = [placeholder if item is stretch[0] else item for item in box.items]
+        box.items = [
+            item for item in items if (visit(item) if isinstance(item, Box) else item not in gone)
         ]
-        return bool(frame.items)
+        return bool(box.items)
 
     visit(root)
-    for block in diagram.blocks(root):
-        block.sources = {stand_in if source in gone else source for source in block.sources}
+    for block in diagram.blocks([root]):
+        block.sources = {placeholder if source in gone else source for source in block.sources}
 
 
 def _unused(trace: Trace) -> list[str]:
@@ -124,7 +127,7 @@ def _unused(trace: Trace) -> list[str]:
         return []
     used: set[int] = set()
     for item in trace.root.walk():
-        if isinstance(item, Step):
+        if isinstance(item, Op):
             used.update(map(id, item.weights.values()))
         elif not any(isinstance(part, Call) for part in item.items):
             used.update(map(id, item.module.parameters()))
@@ -141,54 +144,25 @@ def _unused(trace: Trace) -> list[str]:
     ]
 
 
-class _Sheet:
-    """A diagram as flat lists."""
-
-    def __init__(self, root: Frame) -> None:
-        self.blocks: list[Block] = []
-        self.nodes: list[Node] = []
-        self.groups: list[Group] = []
-        self.group_calls: list[list[str]] = []
-        self._add(root, None)
-
-    def edges(self) -> list[Edge]:
-        places = {block: at for at, block in enumerate(self.blocks)}
-        ancestors: list[set[int]] = []
-        edges = []
-        for target, block in enumerate(self.blocks):
-            sources = sorted(places[source] for source in block.sources)
-            indirect = set[int]().union(*(ancestors[source] for source in sources))
-            ancestors.append(indirect.union(sources))
-            for source in sources:
-                # A mask that goes to every layer, or a second output, is no shortcut.
-                into_layer = block.node.role == "module" or block.node.kind == "attention"
-                is_mask = into_layer and self.nodes[source].role == "input"
-                carries = not is_mask and block.node.role != "output"
-                edges.append(Edge(source, target, carries and source in indirect))
-        return edges
-
-    def _add(self, frame: Frame, index: int | None) -> None:
-        for item in frame.items:
-            if isinstance(item, Block):
-                name, kind = _clip(item.node.name), _clip(item.node.kind)
-                self.blocks.append(item)
-                self.nodes.append(replace(item.node, name=name, kind=kind, group=index))
-                continue
-            self.groups.append(
-                Group(
-                    name=_clip(item.name),
-                    kind=_clip(item.kind),
-                    parent=index,
-                    repeat=item.repeat,
-                    parallel=item.parallel,
-                )
-            )
-            self.group_calls.append(_timed_calls(item))
-            self._add(item, len(self.groups) - 1)
+def _edges(blocks: Sequence[Block]) -> list[Edge]:
+    indices = {block: at for at, block in enumerate(blocks)}
+    ancestors: list[set[int]] = []
+    edges = []
+    for target, block in enumerate(blocks):
+        sources = sorted(indices[source] for source in block.sources)
+        indirect = set[int]().union(*(ancestors[source] for source in sources))
+        ancestors.append(indirect.union(sources))
+        for source in sources:
+            # A mask that goes to every layer, or a second output, is no shortcut.
+            into_layer = block.node.role == "module" or block.node.kind == "attention"
+            is_mask = into_layer and blocks[source].node.role == "input"
+            carries = not is_mask and block.node.role != "output"
+            edges.append(Edge(source, target, carries and source in indirect))
+    return edges
 
 
-def _timed_calls(item: Block | Frame) -> list[str]:
-    """A frame that is no module takes as long as its parts."""
+def _timed_calls(item: Item) -> list[str]:
+    """The calls whose times add up to the item's. A box that is no module has its parts'."""
     if item.calls or isinstance(item, Block):
         return item.calls
     return [path for part in item.items for path in _timed_calls(part)]

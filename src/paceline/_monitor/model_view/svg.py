@@ -1,4 +1,4 @@
-"""Reads a user's own drawing of a model."""
+"""Reads and checks the SVG drawing that a script may give to `watch`."""
 
 import codecs
 import os
@@ -45,7 +45,7 @@ def _read(path: Path) -> bytes:
 
 
 def _checked(text: str, where: str) -> str:
-    """A browser shows a broken image, with no reason, for all that is refused or mended here."""
+    """Refuse or mend whatever a browser would show as a broken image, with no reason given."""
     # The page always encodes it as UTF-8, whatever the declaration says.
     body = _DECLARATION.sub("", text)
     parser = expat.ParserCreate()
