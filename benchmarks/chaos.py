@@ -1,6 +1,6 @@
 """Kill and freeze the workers of one run over and over, and see what that costs.
 
-Ranks 1 and 2 are struck at random moments and restarted by --max-restarts. Rank 0 is the witness:
+Ranks 1 and 2 get a signal at random moments and are restarted by --max-restarts. Rank 0 gets none:
 its pauses are timed, and it is watched for leaks along with the coordinator and the launcher.
 The workers' steps are simulated by sleeping.
 """
@@ -22,26 +22,26 @@ import psutil
 
 WORKER = Path(__file__).with_name("chaos_worker.py").resolve()
 HEARTBEAT_TIMEOUT_S = 3
-PATIENCE_S = 120
+TIMEOUT_S = 120
 WARM_UP_FAULTS = 5
 
 Usage = dict[str, tuple[int, int, float]]  # Threads, descriptors and MiB, by process.
 
 
-class Watch:
+class RunFollower:
     """Follows the run through its record stream."""
 
-    def __init__(self, home: Path, launcher: subprocess.Popen[bytes]) -> None:
+    def __init__(self, folder: Path, launcher: subprocess.Popen[bytes]) -> None:
         self.pids: dict[int, int] = {}
         self._launcher = launcher
-        self._log = home / "run/records.jsonl"
+        self._log = folder / "run/records.jsonl"
         self._read_bytes = 0
 
-    def until_all_train(self, without: int | None = None) -> None:
-        """Wait for a commit with work from three processes, none of them the one just struck."""
-        deadline = time.monotonic() + PATIENCE_S
+    def wait_until_all_train(self, without: int | None = None) -> None:
+        """Wait for a commit with work from three processes, none of which is `without`."""
+        deadline = time.monotonic() + TIMEOUT_S
         while time.monotonic() < deadline and self._launcher.poll() is None:
-            for record in self._news():
+            for record in self._new_records():
                 if record["type"] == "entered":
                     self.pids[record["worker"]["rank"]] = record["worker"]["pid"]
                 whole = record["type"] == "round" and len(record["shares"]) == 3
@@ -63,7 +63,7 @@ class Watch:
             for name, p in watched.items()
         }
 
-    def _news(self) -> list[dict[str, Any]]:
+    def _new_records(self) -> list[dict[str, Any]]:
         if not self._log.exists():
             return []
         with self._log.open("rb") as log:
@@ -73,29 +73,31 @@ class Watch:
         return [json.loads(line) for line in lines]
 
 
-def attack(
-    watch: Watch, faults: list[signal.Signals], rng: random.Random
+def inject_faults(
+    follower: RunFollower, faults: list[signal.Signals], rng: random.Random
 ) -> tuple[list[float], list[Usage]]:
-    """Returns when each fault struck, and when the last was over, and the usage after each."""
+    """Send the signals. Returns when each was sent and the last was over, and the usages."""
     moments, usages = [], []
-    watch.until_all_train()
+    follower.wait_until_all_train()
     for fault in faults:
         time.sleep(rng.uniform(0, 1))
-        victim = watch.pids[rng.choice([1, 2])]
+        victim = follower.pids[rng.choice([1, 2])]
         moments.append(time.time())
         psutil.Process(victim).send_signal(fault)
-        watch.until_all_train(without=victim)
-        usages.append(watch.usage())
+        follower.wait_until_all_train(without=victim)
+        usages.append(follower.usage())
     return [*moments, time.time()], usages
 
 
 def report(
-    home: Path, faults: list[signal.Signals], moments: list[float], usages: list[Usage]
+    folder: Path, faults: list[signal.Signals], moments: list[float], usages: list[Usage]
 ) -> bool:
-    verdict = json.loads((home / "verdict.json").read_text())
-    print("{samples:,} samples: {lost} lost, {repeated} repeated\n".format(**verdict))
+    counts = json.loads((folder / "counts.json").read_text())
+    print("{samples:,} samples: {lost} lost, {repeated} repeated\n".format(**counts))
 
-    beats = list(itertools.pairwise(map(float, (home / "beats-0").read_text().split())))
+    batch_times = list(
+        itertools.pairwise(map(float, (folder / "batch-times-0").read_text().split()))
+    )
     print(
         "| Fault | Count | Longest gap between rank 0's batches until the rejoin: median | worst |"
     )
@@ -103,26 +105,26 @@ def report(
     for kind in sorted(set(faults)):
         # A gap can begin just before the fault that causes it, so it goes by where it ends.
         gaps = [
-            max(end - start for start, end in beats if struck < end <= over)
-            for fault, (struck, over) in zip(faults, itertools.pairwise(moments), strict=True)
+            max(end - start for start, end in batch_times if injected < end <= over)
+            for fault, (injected, over) in zip(faults, itertools.pairwise(moments), strict=True)
             if fault == kind
         ]
         print(
             f"| {kind.name} | {len(gaps)} | {statistics.median(gaps):.2f} s | {max(gaps):.2f} s |"
         )
 
-    settled = usages[min(WARM_UP_FAULTS, len(usages) - 1) :]
-    tenth = max(1, len(settled) // 10)
+    warm = usages[min(WARM_UP_FAULTS, len(usages) - 1) :]
+    tenth = max(1, len(warm) // 10)
     print("\n| Median of the first tenth, then the last | Threads | Descriptors | Resident MiB |")
     print("|---|---|---|---|")
     for name in usages[0]:
         early, late = (
             [statistics.median(usage[name][column] for usage in part) for column in range(3)]
-            for part in (settled[:tenth], settled[-tenth:])
+            for part in (warm[:tenth], warm[-tenth:])
         )
         cells = (f"{a:.0f}, {b:.0f}" for a, b in zip(early, late, strict=True))
         print(f"| {name} | {' | '.join(cells)} |")
-    return verdict["lost"] == verdict["repeated"] == 0
+    return counts["lost"] == counts["repeated"] == 0
 
 
 def main() -> None:
@@ -135,22 +137,22 @@ def main() -> None:
     faults = [signal.SIGKILL] * args.kills + [signal.SIGSTOP] * args.freezes
     rng.shuffle(faults)
 
-    with tempfile.TemporaryDirectory() as folder, (Path(folder) / "stderr").open("w") as stderr:
-        home = Path(folder)
+    with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "stderr").open("w") as stderr:
+        folder = Path(scratch)
         command = [sys.executable, "-m", "paceline", "run", "--quiet", "--dir=run"]
         command += ["--devices=cpu,cpu,cpu", f"--max-restarts={len(faults)}"]
         command += [f"--heartbeat-timeout={HEARTBEAT_TIMEOUT_S}"]
         command += [str(WORKER), str(2 + len(faults) // 2)]
-        launcher = subprocess.Popen(command, cwd=home, stderr=stderr)
+        launcher = subprocess.Popen(command, cwd=folder, stderr=stderr)
         try:
-            moments, usages = attack(Watch(home, launcher), faults, rng)
-            (home / "calm").touch()
-            launcher.wait(10 * PATIENCE_S)
+            moments, usages = inject_faults(RunFollower(folder, launcher), faults, rng)
+            (folder / "faults-over").touch()
+            launcher.wait(10 * TIMEOUT_S)
         finally:
             launcher.kill()
             if launcher.wait():
-                print((home / "stderr").read_text(), file=sys.stderr)
-        sys.exit(launcher.returncode or not report(home, faults, moments, usages))
+                print((folder / "stderr").read_text(), file=sys.stderr)
+        sys.exit(launcher.returncode or not report(folder, faults, moments, usages))
 
 
 if __name__ == "__main__":

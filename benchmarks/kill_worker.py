@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 
-from suite import peers, torchft_peers, workloads
+from suite import baselines, torchft_baselines, workloads
 from suite.training import Worker, endless
 from suite.trial import Device, Trial
 
@@ -26,6 +26,8 @@ _MARKS = "marks"
 
 
 class Mark(NamedTuple):
+    """One line of the progress file."""
+
     at: float  # By the monotonic clock, which all processes share.
     rank: int
     pid: int
@@ -60,14 +62,14 @@ def _under_paceline(worker: Worker, loader: DataLoader) -> None:
 
 def _under_torchft(worker: Worker, loader: DataLoader) -> None:
     rank = int(sys.argv[2])
-    torchft_peers.load()
+    torchft_baselines.load()
     _mark(rank, 0)
-    manager, _store = torchft_peers.manage(worker, rank)
-    with torchft_peers.averaging(manager, worker):
+    manager, _store = torchft_baselines.manage(worker, rank)
+    with torchft_baselines.averaging(manager, worker):
         for step, batch in enumerate(endless(loader), start=1):
             worker.train(batch, step)
-            if step % peers.PERIOD == 0:
-                _mark(rank, manager.batches_committed() * peers.PERIOD)
+            if step % baselines.PERIOD == 0:
+                _mark(rank, manager.batches_committed() * baselines.PERIOD)
 
 
 def _under_torchrun(worker: Worker, loader: DataLoader) -> None:
@@ -80,7 +82,7 @@ def _under_torchrun(worker: Worker, loader: DataLoader) -> None:
         done, model, optimizer = torch.load(saved)
         worker.model.load_state_dict(model)
         worker.optimizer.load_state_dict(optimizer)
-    worker.forward = peers.wrap_in_ddp(worker.model)
+    worker.forward = baselines.wrap_in_ddp(worker.model)
     for step, batch in enumerate(endless(loader), start=done + 1):
         worker.train(batch, step)
         _mark(rank, step * len(DEVICES))

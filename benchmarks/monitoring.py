@@ -44,7 +44,7 @@ def cost(folder):
     parent = psutil.Process(launcher.pid)
     others = [parent, *(p for p in parent.children() if "server" in " ".join(p.cmdline()))]
     before_s = sum(sum(process.cpu_times()[:2]) for process in others)
-    reports = [json.loads(line.split(" ", 1)[1]) for line in _two(lines, "monitoring_s")]
+    reports = [json.loads(line.split(" ", 1)[1]) for line in _next_two_with(lines, "monitoring_s")]
     outside_s = sum(sum(process.cpu_times()[:2]) for process in others) - before_s
     launcher.communicate()
     watcher.join()
@@ -54,7 +54,7 @@ def cost(folder):
     count = sum(line.startswith(b"data:") for line in updates)
     print(f"{total_s:.1f} s of CPU time, with {count} updates sent to one client")
     print(f"  launcher and coordinator, whole: {outside_s / total_s:.2%}")
-    print(f"  workers' pulses and run.log:     {inside_s / total_s:.2%}")
+    print(f"  workers' telemetry and run.log:  {inside_s / total_s:.2%}")
     print(f"  together:                        {(inside_s + outside_s) / total_s:.2%}")
 
 
@@ -103,7 +103,7 @@ def _open_times(report):
             browser.close()
 
 
-def _two(lines, word):
+def _next_two_with(lines, word):
     return [next(line for line in lines if word in line) for _ in range(2)]
 
 

@@ -1,4 +1,4 @@
-"""Measure Paceline against its targets and its peers, and print the table.
+"""Measure Paceline against its targets and its baselines, and print the table.
 
 Each result is appended to OUT/results.jsonl as it comes. The table shows the latest run of every
 case that has one with the same --smoke, --set and --only. A case's method is in suite/cases/.
@@ -25,9 +25,9 @@ os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 import torch
 
-from suite import paced, report, torchft_peers
+from suite import paceline_runs, report, torchft_baselines
 from suite.cases import CASES
-from suite.heat import Heat
+from suite.runner import CaseRunner
 from suite.trial import Unavailable
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -53,7 +53,7 @@ def parse() -> argparse.Namespace:
         parser.error(f"there is no case {unknown[0]}; the cases are {', '.join(CASES)}")
     args.settings = dict(setting.partition("=")[::2] for setting in args.set)
     try:
-        paced.check(args.settings)
+        paceline_runs.check(args.settings)
     except Unavailable as error:
         parser.error(f"--set: {error}")
     return args
@@ -64,7 +64,7 @@ def warm_up() -> None:
     for module in ("torch._dynamo", "paceline._api.run"):
         importlib.import_module(module)
     with contextlib.suppress(Unavailable):
-        torchft_peers.load()
+        torchft_baselines.load()
     gc.freeze()
 
 
@@ -97,7 +97,7 @@ def main() -> int:
             for seed in range(args.seeds or (1 if args.smoke else 3)):
                 print(f"{case}, seed {seed}", file=sys.stderr)
                 store = functools.partial(append, path, context | {"case": case, "seed": seed})
-                CASES[case].measure(Heat(seed=seed, store=store, **options))
+                CASES[case].measure(CaseRunner(seed=seed, store=store, **options))
 
     by_case = report.newest([json.loads(line) for line in path.read_text().splitlines()], options)
     if chosen := {name: value for name, value in options.items() if value}:

@@ -1,5 +1,5 @@
 """The parts of `run.py`.
 
-A case (`cases/`) sets contestants (`peers`, `torchft_peers`, `paced`) the same `Trial`, and turns
-their results into rows of the table.
+A trainer is one way to train: a function in `paceline_runs`, `baselines` or `torchft_baselines`.
+A case (`cases/`) gives several trainers the same `Trial`, and turns their results into table rows.
 """

@@ -27,7 +27,7 @@ from suite.trial import Result, Trial
 
 def launch(trial: Trial, script: Callable[[int], Result]) -> tuple[list[Result], list[Record]]:
     """What `script(rank)` returned on each worker, and the run's records."""
-    fleet, listener = _Forks(trial, script), _Listener()
+    fleet, collector = _ForkedFleet(trial, script), _RecordCollector()
     with tempfile.TemporaryDirectory() as folder:
         request = Launch(
             script="benchmark",
@@ -36,13 +36,15 @@ def launch(trial: Trial, script: Callable[[int], Result]) -> tuple[list[Result],
             dir=f"{folder}/run",
             listen=Address(network.ADDRESSES[0], 0) if trial.link_mbit else None,
         )
-        ended = launcher.run(request, listener, fleet.recruit).ended
+        ended = launcher.run(request, collector, fleet.recruit).ended
     if ended.status:
         raise Failed(ended.reason)
-    return results(fleet.forks), listener.records
+    return results(fleet.forks), collector.records
 
 
-class _Listener(Terminal):
+class _RecordCollector(Terminal):
+    """A quiet terminal that keeps the run's records."""
+
     def __init__(self) -> None:
         super().__init__("quiet")
         self.records: list[Record] = []
@@ -52,26 +54,26 @@ class _Listener(Terminal):
         super().show(record)
 
 
-class _Forks:
-    """A `Fleet`. Its workers are forked before the launcher has threads, and wait for a ticket."""
+class _ForkedFleet:
+    """A `Fleet` of workers that are forked before the launcher has threads, and await a config."""
 
     def __init__(self, trial: Trial, script: Callable[[int], Result]) -> None:
         self.running: dict[int, int] = {}
         self.forks: list[Fork] = []
-        self._tickets: list[Connection] = []
+        self._configs: list[Connection] = []
         self._hosts = network.Hosts(trial.link_mbit)
         for rank in range(len(trial.devices)):
             receiver, sender = CONTEXT.Pipe(duplex=False)
             self.forks.append(Fork(functools.partial(self._work, rank, receiver, script)))
-            self._tickets.append(sender)
+            self._configs.append(sender)
         if trial.link_mbit:
             receiver, sender = CONTEXT.Pipe(duplex=False)
-            Fork(functools.partial(self._relay, receiver, self._tickets[1]))
-            self._tickets[1] = sender
+            Fork(functools.partial(self._relay, receiver, self._configs[1]))
+            self._configs[1] = sender
 
     def recruit(
         self, request: Launch, keeper: Keeper, _: Any, post: Callable[[WorkerExit], None]
-    ) -> "_Forks":
+    ) -> "_ForkedFleet":
         self._request, self._keeper, self._post = request, keeper, post
         return self
 
@@ -83,10 +85,10 @@ class _Forks:
         if rank and self._request.listen:
             host, port = self._request.listen.host, self._keeper.public_port
             endpoint = msgspec.structs.replace(endpoint, host=host, port=port)
-        ticket = WorkerConfig(
+        config = WorkerConfig(
             endpoint=endpoint, rank=rank, device="cpu", label="cpu", home=folder, dir=folder
         )
-        self._tickets[rank].send_bytes(msgspec.json.encode(ticket))
+        self._configs[rank].send_bytes(msgspec.json.encode(config))
         self.running[rank] = self.forks[rank].process.pid
         threading.Thread(target=self._watch, args=(rank,), daemon=True).start()
 
@@ -107,17 +109,19 @@ class _Forks:
         process.join()
         self._post(WorkerExit(rank, process.pid, process.exitcode, describe_exit(process.exitcode)))
 
-    def _work(self, rank: int, tickets: Connection, script: Callable[[int], Result]) -> Result:
+    def _work(self, rank: int, configs: Connection, script: Callable[[int], Result]) -> Result:
         self._hosts.enter(rank)
-        os.environ[CONFIG_VARIABLE] = tickets.recv_bytes().decode()
+        os.environ[CONFIG_VARIABLE] = configs.recv_bytes().decode()
         return script(rank)
 
-    def _relay(self, tickets: Connection, worker: Connection) -> None:
-        """The second host's agent: it keeps the relay, and points its worker's ticket at that."""
+    def _relay(self, configs: Connection, worker: Connection) -> None:
+        """The second host's agent: it keeps the relay, and points its worker's config at that."""
         self._hosts.enter(1)
-        ticket = msgspec.json.decode(tickets.recv_bytes(), type=WorkerConfig)
-        far = ticket.endpoint
-        with outpost.relayed([Address(far.host, far.port)], far.secret, "second", far.flags) as way:
-            ticket = msgspec.structs.replace(ticket, endpoint=way[0], outpost=way[1])
-            worker.send_bytes(msgspec.json.encode(ticket))
+        config = msgspec.json.decode(configs.recv_bytes(), type=WorkerConfig)
+        remote = config.endpoint
+        with outpost.relayed(
+            [Address(remote.host, remote.port)], remote.secret, "second", remote.flags
+        ) as relayed:
+            config = msgspec.structs.replace(config, endpoint=relayed[0], outpost=relayed[1])
+            worker.send_bytes(msgspec.json.encode(config))
             signal.pause()

@@ -16,7 +16,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def isolate() -> None:
-    """Leave this process only loopback, for peers that listen on every interface."""
+    """Leave this process only loopback, for baselines that listen on every interface."""
     if not hasattr(_LIBC, "unshare") or _LIBC.unshare(_NEW_NETWORK | _NEW_HOST_NAME):
         raise Unavailable("it needs a network namespace, and making one needs root on Linux")
     socket.sethostname("localhost")

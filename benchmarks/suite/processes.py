@@ -1,6 +1,6 @@
 """Forks of the suite's own process, which has imported torch and the data but has no threads.
 
-So no contestant pays for starting Python, and none can leave anything behind for the next.
+So no trainer pays for starting Python, and none can leave anything behind for the next.
 """
 
 import contextlib
@@ -18,11 +18,11 @@ import psutil
 from suite.trial import Unavailable
 
 CONTEXT = multiprocessing.get_context("fork")
-PATIENCE_S = 240.0
+TIMEOUT_S = 240.0
 
 
 class Failed(Exception):
-    pass
+    """A forked process raised, died or gave no result in time."""
 
 
 class Fork:
@@ -45,13 +45,13 @@ class Fork:
 
 
 def results(forks: Sequence[Fork]) -> list[Any]:
-    """Raises as soon as one fails, since the others may be waiting for it."""
-    deadline = time.monotonic() + PATIENCE_S
+    """Each fork's result. Raises as soon as one fails, since the others may be waiting for it."""
+    deadline = time.monotonic() + TIMEOUT_S
     waiting, found = {fork.answer: fork for fork in forks}, {}
     while waiting:
         ready = multiprocessing.connection.wait(list(waiting), deadline - time.monotonic())
         if not ready:
-            raise Failed(f"no result in {PATIENCE_S:g} s")
+            raise Failed(f"no result in {TIMEOUT_S:g} s")
         for answer in ready:
             found[answer] = waiting.pop(answer).result()
     return [found[fork.answer] for fork in forks]

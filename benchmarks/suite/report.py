@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from suite import paced
+from suite import paceline_runs
 from suite.cases import CASES, race
 from suite.tables import Group, markdown
 from suite.workloads import LEARNERS
@@ -58,7 +58,7 @@ def _origins(by_case: dict[str, Records]) -> list[list[str]]:
 
 
 def _busy_s(records: Records) -> float:
-    """Contestants that ran together count once."""
+    """Trainers that ran together count once."""
     total_s = until = 0.0
     for record in records:
         total_s += min(record["wall_s"], record["at"] - until)
@@ -77,7 +77,7 @@ def plot(records: Records, path: Path) -> None:
     for axes, (title, group) in zip(figure.subplots(1, len(groups)), groups.items(), strict=True):
         for results in group.seeds.values():
             for name in results.keys() & names:
-                width = 2.2 if name.startswith(paced.NAME) else 1.0
+                width = 2.2 if name.startswith(paceline_runs.NAME) else 1.0
                 color = "black" if name == race.GOAL else f"C{names.index(name) % 10}"
                 curve = zip(*results[name]["curve"], strict=True)
                 (lines[name],) = axes.plot(*curve, ".-", color=color, linewidth=width, alpha=0.8)

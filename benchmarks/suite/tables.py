@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from suite.heat import IDEAL
+from suite.runner import IDEAL
 from suite.trial import Result
 
-Results = dict[str, Result]  # Of one seed, by contestant.
+Results = dict[str, Result]  # Of one seed, by trainer.
 Figure = Callable[[Results], float]
 
 
 class Group:
-    """The results of the contestants that were set one trial."""
+    """The results of the trainers that were given one trial."""
 
     def __init__(self, records: Iterable[dict[str, Any]], group: str) -> None:
         found = [r for r in records if r["group"] == group and "result" in r]
@@ -48,7 +48,7 @@ def ideal(results: Results) -> float:
 
 @dataclass(frozen=True)
 class Row:
-    """A target is judged by the median."""
+    """One target in the table, which is judged by the median of its values."""
 
     case: str
     target: str

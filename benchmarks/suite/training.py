@@ -1,4 +1,4 @@
-"""One worker's model, optimizer and simulated device. Every contestant takes the same steps."""
+"""One worker's model, optimizer and simulated device. Every trainer takes the same steps."""
 
 import itertools
 import math
@@ -20,6 +20,8 @@ _TEST_BATCH_SIZE = 200
 
 
 class Learner:
+    """A workload's model, optimizer and scheduler."""
+
     def __init__(self, workload: Workload, steps: int, lr_scale: float = 1.0) -> None:
         self.model = workload.build()
         self.forward: nn.Module = self.model  # DDP puts its wrapper here.
@@ -35,24 +37,24 @@ class Learner:
         return loss
 
 
-class Handicap:
+class Slowdown:
     """Makes this process as slow as its `Device`. Making one warms up torch's kernels."""
 
     def __init__(self, workload: Workload, device: Device, batch_size: int, seed: int) -> None:
         self._device = device
         self._random = random.Random(seed)
-        self._owed = 0.0
+        self._steps_due = 0.0
         self._began: float | None = None
         self._spare = Learner(workload, steps=10**9)
         self._batches = endless(DataLoader(workload.train, batch_size, shuffle=True))
         for _ in range(_WARM_UP_STEPS):
             self._throw_away_step()
 
-    def pay(self) -> None:
+    def apply(self) -> None:
         device = self._device
-        self._owed += device.slowdown - 1
-        while self._owed >= 1:
-            self._owed -= 1
+        self._steps_due += device.slowdown - 1
+        while self._steps_due >= 1:
+            self._steps_due -= 1
             self._throw_away_step()
         if device.sleep_s:
             time.sleep(device.sleep_s * self._factor())
@@ -73,11 +75,11 @@ class Handicap:
 
 
 class Worker(Learner):
-    """It counts and times its own work. Rank 0 also keeps the models that are tested afterwards."""
+    """A learner that counts and times its work. Rank 0 also keeps models to test afterwards."""
 
     def __init__(self, trial: Trial, rank: int, steps: int) -> None:
         seed = 1000 * trial.seed + rank
-        self._handicap = Handicap(trial.workload, trial.devices[rank], trial.sizes[rank], seed)
+        self._slowdown = Slowdown(trial.workload, trial.devices[rank], trial.sizes[rank], seed)
         torch.manual_seed(trial.seed)
         super().__init__(trial.workload, steps, trial.lr_scale)
         self.samples = 0
@@ -94,7 +96,7 @@ class Worker(Learner):
             del self._due[0]
             state = {name: value.clone() for name, value in self.model.state_dict().items()}
             self._snapshots.append((time.monotonic() - self._began, state))
-        self._handicap.pay()
+        self._slowdown.apply()
         self.samples += len(batch[0])
         return self.step(batch, weight)
 

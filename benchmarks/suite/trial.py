@@ -1,4 +1,4 @@
-"""What a contestant is asked to do, and the form of its answer."""
+"""What a trainer is asked to do, and the form of its answer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ Result = dict[str, Any]
 
 
 class Unavailable(Exception):
-    """This contestant cannot run here. The report says why, and the others go on."""
+    """This trainer cannot run here. The report says why, and the others go on."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Device:
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
+    """A workload, the devices that train on it, and for how long."""
+
     workload: Workload
     devices: tuple[Device, ...]
     seed: int
@@ -45,7 +47,7 @@ class Trial:
         return self.batch_sizes or (self.workload.batch_size,) * len(self.devices)
 
 
-Contestant = Callable[[Trial], Result]
+Trainer = Callable[[Trial], Result]
 
 
 def combined(workers: Sequence[Result]) -> Result:

@@ -26,7 +26,7 @@ def _classify(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """The learning rate falls from `lr` to zero along a cosine."""
+    """A model, its optimizer and its data. The learning rate falls to zero along a cosine."""
 
     build: Callable[[], nn.Module]
     loss: Callable[[nn.Module, Sequence[Tensor]], Tensor] = _classify

@@ -1,6 +1,6 @@
 """The cases, in the order of the table.
 
-Each has `measure(heat)`, which runs one seed, and `rows(records)` and `details(records)`, which
+Each has `measure(runner)`, which runs one seed, and `rows(records)` and `details(records)`, which
 read what that stored. `SECONDS` is roughly what one seed takes on two cores.
 """
 

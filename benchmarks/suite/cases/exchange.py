@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader
 import paceline
 from paceline._protocol.records import Round
 
-from suite import fleet, paced, peers, workloads
-from suite.heat import Heat
+from suite import baselines, fleet, paceline_runs, workloads
+from suite.runner import CaseRunner
 from suite.tables import Group, Row, markdown, spread
 from suite.trial import Device, Result, Trial
 
@@ -32,10 +32,17 @@ _PLAIN_STEPS = 20  # The heap still grows in the first few.
 _SHORT_WINDOWS = {"overhead_target": "0.9"}
 
 
-def measure(heat: Heat) -> None:
-    trial = heat.trial(workloads.large(heat.size(240, 80), heat.size(1024, 256)), [Device()] * 2)
-    heat.run(_GROUP, _BARE, _bare, trial)
-    heat.run(_GROUP, paced.NAME, _rounds, replace(trial, settings=_SHORT_WINDOWS | trial.settings))
+def measure(runner: CaseRunner) -> None:
+    trial = runner.trial(
+        workloads.large(runner.size(240, 80), runner.size(1024, 256)), [Device()] * 2
+    )
+    runner.run(_GROUP, _BARE, _bare, trial)
+    runner.run(
+        _GROUP,
+        paceline_runs.NAME,
+        _rounds,
+        replace(trial, settings=_SHORT_WINDOWS | trial.settings),
+    )
 
 
 def _bare(trial: Trial) -> Result:
@@ -49,11 +56,11 @@ def _bare(trial: Trial) -> Result:
             times.append(time.perf_counter() - began)
         return {"ms": 1e3 * statistics.median(times[_WARM_UP:])}
 
-    return peers.in_process_group(trial, work)[0]
+    return baselines.in_process_group(trial, work)[0]
 
 
 def _rounds(trial: Trial) -> Result:
-    paced.check(trial.settings)
+    paceline_runs.check(trial.settings)
     workers, records = fleet.launch(trial, lambda rank: _script(trial))
     costs = [r.sync_s for r in records if isinstance(r, Round) and r.sync_s is not None]
     memory = {key: max(worker[key] for worker in workers) for key in workers[0]}
@@ -91,7 +98,10 @@ def _peak_bytes() -> int:
 
 def rows(records: list[dict]) -> list[Row]:
     group, case = Group(records, _GROUP), f"A round with {_GROUP} of parameters"
-    times, copies = group.ratio(paced.NAME, _BARE, "ms"), group.value(paced.NAME, "copies")
+    times, copies = (
+        group.ratio(paceline_runs.NAME, _BARE, "ms"),
+        group.value(paceline_runs.NAME, "copies"),
+    )
     return [
         Row(case, f"at most 2.5 times a {_BARE}", times, ".2f", lambda value: value <= 2.5),
         Row(case, "at most 3.5 extra model copies", copies, ".2f", lambda value: value <= 3.5),

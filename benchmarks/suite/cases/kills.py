@@ -22,9 +22,9 @@ from pathlib import Path
 
 import kill_worker
 from kill_worker import Mark
-from suite import network, paced, torchft_peers
-from suite.heat import IDEAL, Heat
+from suite import network, paceline_runs, torchft_baselines
 from suite.processes import Failed, end_descendants
+from suite.runner import IDEAL, CaseRunner
 from suite.tables import Group, Row, at_least, markdown, spread
 from suite.trial import Result, Trial
 
@@ -34,21 +34,23 @@ KILLS = 1  # For each seed, early in an interval that is measured to its end.
 
 _GROUP = f"A kill every {INTERVAL_S:g} s"
 _PYTHON, _SCRIPT = sys.executable, kill_worker.__file__
-_PATIENCE_S = 90.0
+_TIMEOUT_S = 90.0
 
 
-def measure(heat: Heat) -> None:
-    trial = heat.trial(kill_worker.workload(), kill_worker.DEVICES)
-    heat.ideal(_GROUP, IDEAL[0], trial, seconds=2.0)
+def measure(runner: CaseRunner) -> None:
+    trial = runner.trial(kill_worker.workload(), kill_worker.DEVICES)
+    runner.ideal(_GROUP, IDEAL[0], trial, seconds=2.0)
     for name, kind in (
-        (paced.NAME, _Paceline),
+        (paceline_runs.NAME, _Paceline),
         ("torchft LocalSGD", _Torchft),
         ("torchrun and DDP", _Torchrun),
     ):
-        heat.run(_GROUP, name, functools.partial(_attack, kind), trial)
+        runner.run(_GROUP, name, functools.partial(_run_with_kills, kind), trial)
 
 
 class _Job:
+    """A training job in fresh processes, which write their progress to `folder`."""
+
     def __init__(self, trial: Trial, folder: Path) -> None:
         self.folder = folder
 
@@ -57,7 +59,7 @@ class _Job:
             subprocess.Popen(command, cwd=self.folder, stdout=output, stderr=output)
 
     def replace(self, rank: int) -> None:
-        """A launcher sees to this itself."""
+        """Start a worker in place of a killed one, unless the job's launcher does so."""
 
     def marks(self) -> list[Mark]:
         return kill_worker.read_marks(self.folder)
@@ -67,6 +69,8 @@ class _Job:
 
 
 class _Paceline(_Job):
+    """The job under `paceline run`."""
+
     def __init__(self, trial: Trial, folder: Path) -> None:
         super().__init__(trial, folder)
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in trial.settings.items()]
@@ -75,10 +79,12 @@ class _Paceline(_Job):
 
 
 class _Torchft(_Job):
+    """The job under torchft's LocalSGD."""
+
     def __init__(self, trial: Trial, folder: Path) -> None:
         super().__init__(trial, folder)
         network.isolate()
-        self._lighthouse = torchft_peers.start_lighthouse(min_replicas=len(trial.devices) - 1)
+        self._lighthouse = torchft_baselines.start_lighthouse(min_replicas=len(trial.devices) - 1)
         for rank in range(len(trial.devices)):
             self.replace(rank)
 
@@ -87,6 +93,8 @@ class _Torchft(_Job):
 
 
 class _Torchrun(_Job):
+    """The job under torchrun and DDP."""
+
     def __init__(self, trial: Trial, folder: Path) -> None:
         super().__init__(trial, folder)
         network.isolate()
@@ -94,12 +102,12 @@ class _Torchrun(_Job):
         self.start(_PYTHON, "-m", "torch.distributed.run", *flags, _SCRIPT, "torchrun")
 
 
-def _attack(kind: type[_Job], trial: Trial) -> Result:
-    rng, size, struck = random.Random(trial.seed), len(trial.devices), []
+def _run_with_kills(kind: type[_Job], trial: Trial) -> Result:
+    rng, size, kills = random.Random(trial.seed), len(trial.devices), []
     with tempfile.TemporaryDirectory() as folder:
         job = kind(trial, Path(folder))
         try:
-            deadline = time.monotonic() + _PATIENCE_S
+            deadline = time.monotonic() + _TIMEOUT_S
             while len({mark.rank for mark in job.marks() if mark.steps}) < size:
                 if time.monotonic() > deadline:
                     raise job.failure("the workers did not all begin to train")
@@ -112,30 +120,32 @@ def _attack(kind: type[_Job], trial: Trial) -> Result:
                 if victim.at < time.monotonic() - 1:
                     raise job.failure(f"rank {rank} is not training")
                 os.kill(victim.pid, signal.SIGKILL)
-                struck.append((time.monotonic(), victim))
+                kills.append((time.monotonic(), victim))
                 job.replace(rank)
             _sleep_until(began + KILLS * INTERVAL_S)
         finally:
             end_descendants()
-        return _account(job.marks(), began, struck, trial)
+        return _result(job.marks(), began, kills, trial)
 
 
-def _account(
-    marks: list[Mark], began: float, struck: list[tuple[float, Mark]], trial: Trial
+def _result(
+    marks: list[Mark], began: float, kills: list[tuple[float, Mark]], trial: Trial
 ) -> Result:
-    ended = began + len(struck) * INTERVAL_S
+    ended = began + len(kills) * INTERVAL_S
     kept = [mark for mark in marks if mark.steps and began <= mark.at]
     # If the job had not recovered by the end, its last mark is old, and the time still counts.
     last = kept[-1]
     seconds = (last.at if last.at > ended - 1 else ended) - kept[0].at
     dead_s = 0.0
-    for at, victim in struck:
-        heirs = (m.at for m in marks if m.rank == victim.rank and m.pid != victim.pid and m.at > at)
-        dead_s += min(next(heirs, ended), ended) - at
+    for at, victim in kills:
+        restarts = (
+            m.at for m in marks if m.rank == victim.rank and m.pid != victim.pid and m.at > at
+        )
+        dead_s += min(next(restarts, ended), ended) - at
     return {
         "speed": (last.steps - kept[0].steps) * trial.workload.batch_size / seconds,
         "live": 1 - dead_s / (seconds * len(trial.devices)),
-        "restart_s": dead_s / len(struck),
+        "restart_s": dead_s / len(kills),
     }
 
 
@@ -148,7 +158,7 @@ def _of_live(group: Group, name: str) -> list[float]:
 
 
 def rows(records: list[dict]) -> list[Row]:
-    shares = _of_live(Group(records, _GROUP), paced.NAME)
+    shares = _of_live(Group(records, _GROUP), paceline_runs.NAME)
     case = f"{_GROUP}, 3 sleeping devices (simulated)"
     return [at_least(case, 0.9, "what the live devices could do", shares)]
 

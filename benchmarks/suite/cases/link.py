@@ -8,8 +8,8 @@ its speed comes from a short run over the link, and its test loss from the whole
 import functools
 from dataclasses import replace
 
-from suite import paced, peers, workloads
-from suite.heat import IDEAL, Heat
+from suite import baselines, paceline_runs, workloads
+from suite.runner import IDEAL, CaseRunner
 from suite.tables import Group, Row, at_least, markdown, spread
 from suite.trial import Device, Result, Trial
 
@@ -23,16 +23,16 @@ _GROUP = f"{MBIT} Mbit/s"
 _DDP_STEPS = 30
 
 
-def measure(heat: Heat) -> None:
-    here = heat.trial(workloads.wide_cnn(UNITS), [Device()] * 2, epochs=heat.size(EPOCHS, 1))
+def measure(runner: CaseRunner) -> None:
+    here = runner.trial(workloads.wide_cnn(UNITS), [Device()] * 2, epochs=runner.size(EPOCHS, 1))
     apart = replace(here, link_mbit=MBIT)
-    heat.ideal(_GROUP, IDEAL[0], here, seconds=2.0)
-    heat.paceline(_GROUP, apart, VARIANTS)
-    heat.ideal(_GROUP, IDEAL[1], here, seconds=2.0)
-    heat.run(_GROUP, "DDP", _ddp_briefly, apart)
-    heat.together(
-        (_GROUP, "DDP in one process", functools.partial(peers.ddp_in_one_process, here)),
-        (_GROUP, "one device", lambda: {"test_loss": peers.alone(here)["test_loss"]}),
+    runner.ideal(_GROUP, IDEAL[0], here, seconds=2.0)
+    runner.paceline(_GROUP, apart, VARIANTS)
+    runner.ideal(_GROUP, IDEAL[1], here, seconds=2.0)
+    runner.run(_GROUP, "DDP", _ddp_briefly, apart)
+    runner.run_at_once(
+        (_GROUP, "DDP in one process", functools.partial(baselines.ddp_in_one_process, here)),
+        (_GROUP, "one device", lambda: {"test_loss": baselines.alone(here)["test_loss"]}),
     )
 
 
@@ -40,7 +40,7 @@ def _ddp_briefly(trial: Trial) -> Result:
     epochs = min(trial.epochs, _DDP_STEPS * sum(trial.sizes) / len(trial.workload.train))
     size_bytes = sum(parameter.nbytes for parameter in trial.workload.build().parameters())
     return {
-        "speed": peers.ddp(replace(trial, epochs=epochs))["speed"],
+        "speed": baselines.ddp(replace(trial, epochs=epochs))["speed"],
         "model_mb": size_bytes / 1e6,
     }
 
@@ -49,9 +49,9 @@ def rows(records: list[dict]) -> list[Row]:
     group = Group(records, _GROUP)
     size = spread(group.value("DDP", "model_mb"), ".2f")
     case = f"Two hosts at {_GROUP}" + (f", a CNN of {size} MB" if size else "")
-    speedups = group.ratio(paced.NAME, "DDP")
+    speedups = group.ratio(paceline_runs.NAME, "DDP")
     return [
-        at_least(case, 0.85, "ideal", group.of_ideal(paced.NAME)),
+        at_least(case, 0.85, "ideal", group.of_ideal(paceline_runs.NAME)),
         Row(case, "at least 10 times DDP's speed", speedups, ".1f", lambda times: times >= 10),
     ]
 

@@ -14,8 +14,8 @@ import statistics
 
 from paceline._protocol.settings import parse_settings
 
-from suite import paced, peers
-from suite.heat import Heat
+from suite import baselines, paceline_runs
+from suite.runner import CaseRunner
 from suite.tables import Group, Row, at_most, markdown, spread
 from suite.trial import Device
 from suite.workloads import LEARNERS
@@ -25,28 +25,36 @@ COUNTS = (2, 4, 8)
 OUTERS = ("momentum", "average", "slowmo", "diloco")
 
 _ALONE, _DDP, _SCALED = "one device", "DDP", "DDP, lr x sqrt(N)"
-_ALONE_SCALED, _PACED_SCALED = "one device, lr x sqrt(2)", f"{paced.NAME}, lr x sqrt(N)"
+_ALONE_SCALED, _PACELINE_SCALED = "one device, lr x sqrt(2)", f"{paceline_runs.NAME}, lr x sqrt(N)"
 
 
-def measure(heat: Heat) -> None:
-    default = parse_settings(heat.settings).outer
+def measure(runner: CaseRunner) -> None:
+    default = parse_settings(runner.settings).outer
     variants = [{}, *({"outer": outer} for outer in OUTERS if outer != default)]
     for name, (workload, epochs) in LEARNERS.items():
         for count in COUNTS:
             group = _group(name, count)
-            trial = heat.trial(workload(), [Device()] * count, epochs=epochs)
+            trial = runner.trial(workload(), [Device()] * count, epochs=epochs)
             entries = [
-                (group, _DDP, functools.partial(peers.ddp_in_one_process, trial)),
-                (group, _SCALED, functools.partial(peers.ddp_in_one_process, peers.scaled(trial))),
+                (group, _DDP, functools.partial(baselines.ddp_in_one_process, trial)),
+                (
+                    group,
+                    _SCALED,
+                    functools.partial(baselines.ddp_in_one_process, baselines.scaled(trial)),
+                ),
             ]
             if count == COUNTS[0]:
                 entries[:0] = [
-                    (group, _ALONE, functools.partial(peers.alone, trial)),
-                    (group, _ALONE_SCALED, functools.partial(peers.alone, peers.scaled(trial))),
+                    (group, _ALONE, functools.partial(baselines.alone, trial)),
+                    (
+                        group,
+                        _ALONE_SCALED,
+                        functools.partial(baselines.alone, baselines.scaled(trial)),
+                    ),
                 ]
-            heat.together(*entries)
-            heat.run(group, _PACED_SCALED, paced.cohort, peers.scaled(trial))
-            heat.paceline(group, trial, variants)
+            runner.run_at_once(*entries)
+            runner.run(group, _PACELINE_SCALED, paceline_runs.cohort, baselines.scaled(trial))
+            runner.paceline(group, trial, variants)
 
 
 def _group(workload: str, count: int) -> str:
@@ -59,8 +67,8 @@ def rows(records: list[dict]) -> list[Row]:
         for count in COUNTS:
             group = Group(records, _group(name, count))
             for ours, same, rate in (
-                (paced.NAME, _DDP, ""),
-                (_PACED_SCALED, _SCALED, ", lr x sqrt(N)"),
+                (paceline_runs.NAME, _DDP, ""),
+                (_PACELINE_SCALED, _SCALED, ", lr x sqrt(N)"),
             ):
                 case = f"Test loss, {_group(name, count)}{rate}"
                 against = functools.partial(group.ratio, ours, key="test_loss")
@@ -84,7 +92,7 @@ def details(records: list[dict]) -> str:
         groups = [Group(records, _group(workload, count)) for count in COUNTS]
         names = dict.fromkeys(name for group in groups for name in group.names)
         lines = [[n, *(spread(g.value(n, "test_loss"), ".3f") for g in groups)] for n in names]
-        rounds = (spread(group.value(paced.NAME, "rounds"), ".0f") for group in groups)
+        rounds = (spread(group.value(paceline_runs.NAME, "rounds"), ".0f") for group in groups)
         heading = [f"Test loss, {workload}", *(f"{count} workers" for count in COUNTS)]
         tables.append(markdown(heading, [*lines, ["Paceline's rounds", *rounds]]))
     return "\n\n".join(tables)

@@ -1,7 +1,7 @@
-"""Two workers at 2.5:1, with real compute, against every peer.
+"""Two workers at 2.5:1, with real compute, against every baseline.
 
 The slow worker does 1.5 throw-away steps on a second model for each real one. The ideal is measured
-just before and after Paceline's run. Peers that average do so every 20 steps. For DDP's matched
+just before and after Paceline's run. Baselines that average do so every 20 steps. For DDP's matched
 batches, step time is measured at two batch sizes, and the usual total is split to even it out.
 
 For the time to a test loss, the goal is the final loss of the fast device alone, with its schedule
@@ -18,8 +18,8 @@ from dataclasses import replace
 
 from torch.utils.data import DataLoader
 
-from suite import paced, peers, processes, torchft_peers
-from suite.heat import IDEAL, Heat
+from suite import baselines, paceline_runs, processes, torchft_baselines
+from suite.runner import IDEAL, CaseRunner
 from suite.tables import Group, Results, Row, at_least, markdown, spread
 from suite.training import Learner, endless
 from suite.trial import Device, Result, Trial
@@ -31,26 +31,26 @@ GOAL_SHARE = 0.8
 GOAL = f"fast device alone, {GOAL_SHARE:.0%} of the samples"
 
 _UNSYNCHRONISED_S = 3.0
-_PROBE_STEPS = 15
+_TIMED_STEPS = 15
 
 
-def measure(heat: Heat) -> None:
+def measure(runner: CaseRunner) -> None:
     for group, (workload, epochs) in LEARNERS.items():
         devices = Device(), Device(slowdown=SLOWDOWN)
-        trial = heat.trial(workload(), devices, epochs=epochs, curve=True)
-        scaled = peers.scaled(trial)
-        heat.run(group, GOAL, peers.alone, replace(trial, epochs=GOAL_SHARE * epochs))
-        heat.ideal(group, IDEAL[0], trial, _UNSYNCHRONISED_S)
-        heat.paceline(group, trial)
-        heat.ideal(group, IDEAL[1], trial, _UNSYNCHRONISED_S)
-        heat.run(group, f"{paced.NAME}, lr x sqrt(2)", paced.cohort, scaled)
-        heat.paceline(group, trial, [{"policy": "async"}])
-        heat.run(group, "DDP, lr x sqrt(2), matched batches", _matched_ddp, scaled)
-        heat.run(group, "DDP, lr x sqrt(2)", peers.ddp, scaled)
-        heat.run(group, "DDP", peers.ddp, trial)
-        heat.run(group, "periodic averaging, lr x sqrt(2)", peers.periodic_averaging, scaled)
-        heat.run(group, "torchft LocalSGD, lr x sqrt(2)", torchft_peers.local_sgd, scaled)
-        heat.run(group, "torchft DiLoCo", torchft_peers.diloco, trial)
+        trial = runner.trial(workload(), devices, epochs=epochs, curve=True)
+        scaled = baselines.scaled(trial)
+        runner.run(group, GOAL, baselines.alone, replace(trial, epochs=GOAL_SHARE * epochs))
+        runner.ideal(group, IDEAL[0], trial, _UNSYNCHRONISED_S)
+        runner.paceline(group, trial)
+        runner.ideal(group, IDEAL[1], trial, _UNSYNCHRONISED_S)
+        runner.run(group, f"{paceline_runs.NAME}, lr x sqrt(2)", paceline_runs.cohort, scaled)
+        runner.paceline(group, trial, [{"policy": "async"}])
+        runner.run(group, "DDP, lr x sqrt(2), matched batches", _matched_ddp, scaled)
+        runner.run(group, "DDP, lr x sqrt(2)", baselines.ddp, scaled)
+        runner.run(group, "DDP", baselines.ddp, trial)
+        runner.run(group, "periodic averaging, lr x sqrt(2)", baselines.periodic_averaging, scaled)
+        runner.run(group, "torchft LocalSGD, lr x sqrt(2)", torchft_baselines.local_sgd, scaled)
+        runner.run(group, "torchft DiLoCo", torchft_baselines.diloco, trial)
 
 
 def _matched_ddp(trial: Trial) -> Result:
@@ -66,20 +66,20 @@ def _matched_ddp(trial: Trial) -> Result:
 
     slow = min(range(2, total // 2), key=longest_s)
     sizes = total - slow, slow
-    return peers.ddp(replace(trial, batch_sizes=sizes)) | {"batch_sizes": sizes}
+    return baselines.ddp(replace(trial, batch_sizes=sizes)) | {"batch_sizes": sizes}
 
 
 def _step_s(trial: Trial, batch_size: int) -> float:
-    def probe() -> float:
-        learner = Learner(trial.workload, _PROBE_STEPS)
+    def measure_step() -> float:
+        learner = Learner(trial.workload, _TIMED_STEPS)
         batches, times = endless(DataLoader(trial.workload.train, batch_size)), []
-        for _ in range(_PROBE_STEPS):
+        for _ in range(_TIMED_STEPS):
             began = time.perf_counter()
             learner.step(next(batches))
             times.append(time.perf_counter() - began)
         return statistics.median(times)
 
-    return processes.results([processes.Fork(probe)])[0]
+    return processes.results([processes.Fork(measure_step)])[0]
 
 
 def time_to_goal(results: Results, name: str) -> float:
@@ -96,14 +96,16 @@ def time_to_goal(results: Results, name: str) -> float:
     return math.inf
 
 
-def _against_the_best_peer(results: Results) -> float:
-    """A peer that never reached the goal would have needed at least the time that it ran."""
-    others = [n for n in results if n not in (GOAL, *IDEAL) and not n.startswith(paced.NAME)]
+def _against_the_best_baseline(results: Results) -> float:
+    """A baseline that never reached the goal would have needed at least the time that it ran."""
+    others = [
+        n for n in results if n not in (GOAL, *IDEAL) and not n.startswith(paceline_runs.NAME)
+    ]
     if not others:
-        raise KeyError("no peer ran")
+        raise KeyError("no baseline ran")
     ran = {name: results[name]["seconds"] / results[GOAL]["seconds"] for name in others}
     best = min(min(time_to_goal(results, name), ran[name]) for name in others)
-    return time_to_goal(results, paced.NAME) / best
+    return time_to_goal(results, paceline_runs.NAME) / best
 
 
 def rows(records: list[dict]) -> list[Row]:
@@ -111,11 +113,11 @@ def rows(records: list[dict]) -> list[Row]:
     for name in LEARNERS:
         group = Group(records, name)
         case = f"2 workers at {SLOWDOWN}:1, real compute, {name}"
-        speeds.append(at_least(case, 0.95, "ideal", group.of_ideal(paced.NAME)))
+        speeds.append(at_least(case, 0.95, "ideal", group.of_ideal(paceline_runs.NAME)))
         case = f"Time to one device's final test loss, {name}"
         for whose, figure in (
-            ("that device's", lambda results: time_to_goal(results, paced.NAME)),
-            ("the best peer's", _against_the_best_peer),
+            ("that device's", lambda results: time_to_goal(results, paceline_runs.NAME)),
+            ("the best peer's", _against_the_best_baseline),
         ):
             times.append(Row(case, f"under 100% of {whose}", group.each(figure), ".0%", _under_one))
     return speeds + times
@@ -139,7 +141,7 @@ def _table(group: Group, title: str) -> str:
         [
             name,
             spread(group.of_ideal(name), ".0%"),
-            spread(group.ratio(paced.NAME, name), ".2f"),
+            spread(group.ratio(paceline_runs.NAME, name), ".2f"),
             spread(group.value(name, "test_loss"), ".3f"),
             spread(group.each(lambda results, name=name: time_to_goal(results, name)), ".0%"),
         ]
@@ -150,6 +152,7 @@ def _table(group: Group, title: str) -> str:
     )
     return (
         f"{markdown(heading, lines)}\n\nThe fast worker was {spread(gap, '.2f')} times the faster. "
-        f"Paceline ran for {spread(group.value(paced.NAME, 'seconds'), '.1f')} s, at "
-        f"{spread(group.value(paced.NAME, 'busy'), '.1%')} of its workers' speeds within that run."
+        f"Paceline ran for {spread(group.value(paceline_runs.NAME, 'seconds'), '.1f')} s, at "
+        f"{spread(group.value(paceline_runs.NAME, 'busy'), '.1%')} of its workers' speeds "
+        "within that run."
     )

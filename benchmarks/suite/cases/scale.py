@@ -6,7 +6,7 @@ Growth is the cost for each worker in the largest cohort, against that in the ne
 
 import importlib
 
-from suite.heat import Heat
+from suite.runner import CaseRunner
 from suite.tables import Group, Results, Row, at_most, markdown, spread
 from suite.trial import Result, Unavailable
 
@@ -15,8 +15,8 @@ SECONDS = 7
 _GROUP, _NAME = "simulated workers", "coordinator"
 
 
-def measure(heat: Heat) -> None:
-    heat.together((_GROUP, _NAME, _milliseconds))
+def measure(runner: CaseRunner) -> None:
+    runner.run_at_once((_GROUP, _NAME, _milliseconds))
 
 
 def _milliseconds() -> Result:

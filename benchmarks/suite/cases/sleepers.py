@@ -7,8 +7,8 @@ and the ideal falls by what that device then loses.
 
 from dataclasses import replace
 
-from suite import paced, workloads
-from suite.heat import IDEAL, Heat
+from suite import paceline_runs, workloads
+from suite.runner import IDEAL, CaseRunner
 from suite.tables import Group, Results, Row, at_least, markdown, spread
 from suite.trial import Device
 
@@ -22,18 +22,18 @@ RUNS = {"steady": 0.95, f"{JITTER:.0%} jitter": 0.93, f"one turns {SLOWDOWN} tim
 _GROUP = "6 sleeping devices"
 
 
-def measure(heat: Heat) -> None:
-    seconds, devices = heat.size(12.0, 1.5), [Device(sleep_s=step_s) for step_s in STEPS_S]
+def measure(runner: CaseRunner) -> None:
+    seconds, devices = runner.size(12.0, 1.5), [Device(sleep_s=step_s) for step_s in STEPS_S]
     workload = workloads.tiny(round(seconds / EPOCHS * sum(1 / step_s for step_s in STEPS_S)))
-    heat.ideal(_GROUP, IDEAL[0], heat.trial(workload, devices), seconds=2.0)
+    runner.ideal(_GROUP, IDEAL[0], runner.trial(workload, devices), seconds=2.0)
     jittery = [replace(device, jitter=JITTER) for device in devices]
     turning = [replace(devices[0], later=(seconds / 2, SLOWDOWN)), *devices[1:]]
     for name, cohort in zip(RUNS, (devices, jittery, turning), strict=True):
-        heat.run(
+        runner.run(
             _GROUP,
             name,
-            lambda trial: paced.cohort(trial) | {"later": trial.devices[0].later},
-            heat.trial(workload, cohort, epochs=EPOCHS),
+            lambda trial: paceline_runs.cohort(trial) | {"later": trial.devices[0].later},
+            runner.trial(workload, cohort, epochs=EPOCHS),
         )
 
 

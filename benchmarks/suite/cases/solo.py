@@ -5,8 +5,8 @@ and Paceline's also logs the loss of each step. The machine's speed wanders by m
 allows, so the two take four turns for each seed, and the quickest of each counts.
 """
 
-from suite import paced, peers, workloads
-from suite.heat import Heat
+from suite import baselines, paceline_runs, workloads
+from suite.runner import CaseRunner
 from suite.tables import Group, Results, Row, at_most, spread
 from suite.trial import Device
 
@@ -16,13 +16,13 @@ TURNS = 4
 _GROUP, _PLAIN = "1 ms steps", "plain loop"
 
 
-def measure(heat: Heat) -> None:
-    steps = heat.size(3000, 200)
-    trial = heat.trial(workloads.tiny(steps), [Device(spin_s=0.0008)])
-    for turn in range(heat.size(TURNS, 1)):
-        for name, contestant in ((_PLAIN, peers.alone), (paced.NAME, paced.solo)):
-            heat.run(
-                _GROUP, f"{name} {turn}", lambda t, f=contestant: f(t) | {"steps": steps}, trial
+def measure(runner: CaseRunner) -> None:
+    steps = runner.size(3000, 200)
+    trial = runner.trial(workloads.tiny(steps), [Device(spin_s=0.0008)])
+    for turn in range(runner.size(TURNS, 1)):
+        for name, trainer in ((_PLAIN, baselines.alone), (paceline_runs.NAME, paceline_runs.solo)):
+            runner.run(
+                _GROUP, f"{name} {turn}", lambda t, f=trainer: f(t) | {"steps": steps}, trial
             )
 
 
@@ -33,7 +33,9 @@ def _step_s(results: Results, name: str) -> float:
 
 
 def rows(records: list[dict]) -> list[Row]:
-    times = Group(records, _GROUP).each(lambda r: _step_s(r, paced.NAME) / _step_s(r, _PLAIN))
+    times = Group(records, _GROUP).each(
+        lambda r: _step_s(r, paceline_runs.NAME) / _step_s(r, _PLAIN)
+    )
     return [at_most(f"`python train.py`, {_GROUP}", 1.03, "a plain loop's time", times)]
 
 
@@ -42,5 +44,5 @@ def details(records: list[dict]) -> str:
     step_ms = group.each(lambda results: 1e3 * _step_s(results, _PLAIN))
     return (
         f"A plain step took {spread(step_ms, '.2f')} ms. Leaving the `with` block, which is not "
-        f"timed, took {spread(group.value(f'{paced.NAME} 0', 'closing_s'), '.2f')} s."
+        f"timed, took {spread(group.value(f'{paceline_runs.NAME} 0', 'closing_s'), '.2f')} s."
     )

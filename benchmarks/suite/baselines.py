@@ -1,4 +1,4 @@
-"""The contestants that come with torch, and the unsynchronised run that gives the ideal.
+"""The trainers that come with torch, and the unsynchronised run that gives the ideal.
 
 Each is timed from a barrier, after its process group and its model are set up, until its last step.
 """
@@ -22,11 +22,11 @@ from suite.processes import CONTEXT, Fork, results
 from suite.training import Worker, endless, lockstep_steps, shard
 from suite.trial import Result, Trial, combined
 
-PERIOD = 20  # Steps between averages, for the peers that average.
+PERIOD = 20  # Steps between averages, for the baselines that average.
 
 
 def scaled(trial: Trial) -> Trial:
-    """The square-root rule, which is the one for Adam."""
+    """The trial with its learning rate scaled by the square-root rule, which suits Adam."""
     return replace(trial, lr_scale=math.sqrt(len(trial.devices)))
 
 

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from suite import network
-from suite.peers import PERIOD, plain_loop
+from suite.baselines import PERIOD, plain_loop
 from suite.processes import CONTEXT, Fork, results
 from suite.training import Learner, Worker, lockstep_steps, shard
 from suite.trial import Result, Trial, Unavailable, combined
@@ -91,7 +91,7 @@ def averaging(manager: Any, learner: Learner) -> contextlib.AbstractContextManag
 
 
 def local_sgd(trial: Trial) -> Result:
-    return _race(trial, averaging)
+    return _train(trial, averaging)
 
 
 def diloco(trial: Trial) -> Result:
@@ -101,20 +101,20 @@ def diloco(trial: Trial) -> Result:
             manager, [learner.model], learner.optimizer, outer, PERIOD, use_bucketization=True
         )
 
-    return _race(trial, method)
+    return _train(trial, method)
 
 
-def _race(
+def _train(
     trial: Trial, method: Callable[[Any, Learner], contextlib.AbstractContextManager]
 ) -> Result:
     load()
     network.isolate()
     size, steps = len(trial.devices), lockstep_steps(trial, multiple_of=PERIOD)
-    barrier, lit = CONTEXT.Barrier(size), CONTEXT.Event()
+    barrier, lighthouse_started = CONTEXT.Barrier(size), CONTEXT.Event()
 
     def work(rank: int) -> Result:
         worker, batches = Worker(trial, rank, steps), shard(trial, rank, steps)
-        lit.wait()
+        lighthouse_started.wait()
         manager, _store = manage(worker, rank)
         with method(manager, worker):
             manager.start_quorum()
@@ -129,5 +129,5 @@ def _race(
 
     forks = [Fork(functools.partial(work, rank)) for rank in range(size)]
     _lighthouse = start_lighthouse(min_replicas=size)  # It has threads, so it follows the forks.
-    lit.set()
+    lighthouse_started.set()
     return combined(results(forks))

@@ -1,4 +1,4 @@
-"""One case with one seed: its contestants take turns, and each result is stored as it comes."""
+"""Runs one case with one seed."""
 
 import functools
 import re
@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from suite import paced, peers
+from suite import baselines, paceline_runs
 from suite.processes import Failed, Fork, end_descendants, results
-from suite.trial import Contestant, Device, Result, Trial, Unavailable
+from suite.trial import Device, Result, Trainer, Trial, Unavailable
 from suite.workloads import Workload
 
 IDEAL = ("unsynchronised, before", "unsynchronised, after")
@@ -18,14 +18,16 @@ IDEAL = ("unsynchronised, before", "unsynchronised, after")
 _SMOKE_BATCHES = 40
 _T = TypeVar("_T")
 
-Entry = tuple[str, str, Callable[[], Result]]  # A group, a contestant's name, and its run.
+Entry = tuple[str, str, Callable[[], Result]]  # A group, a trainer's name, and its run.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Heat:
+class CaseRunner:
+    """Runs a case's trainers, each in a fork, and stores their results."""
+
     seed: int
     smoke: bool
-    settings: Mapping[str, str]  # For every Paceline contestant. A variant's own come first.
+    settings: Mapping[str, str]  # For every Paceline trainer. A variant's own come first.
     only: str | None
     store: Callable[[dict[str, Any]], None]
 
@@ -38,19 +40,21 @@ class Heat:
         options |= {"seed": self.seed, "settings": self.settings}
         return Trial(workload=workload, devices=tuple(devices), **options)
 
-    def run(self, group: str, name: str, contestant: Contestant, trial: Trial) -> None:
-        self.together((group, name, functools.partial(contestant, trial)))
+    def run(self, group: str, name: str, trainer: Trainer, trial: Trial) -> None:
+        self.run_at_once((group, name, functools.partial(trainer, trial)))
 
-    def paceline(self, group: str, trial: Trial, variants: Sequence[paced.Variant] = ({},)) -> None:
+    def paceline(
+        self, group: str, trial: Trial, variants: Sequence[paceline_runs.Variant] = ({},)
+    ) -> None:
         for variant in variants:
             varied = replace(trial, settings={**trial.settings, **variant})
-            self.run(group, paced.name_of(variant), paced.cohort, varied)
+            self.run(group, paceline_runs.name_of(variant), paceline_runs.cohort, varied)
 
     def ideal(self, group: str, name: str, trial: Trial, seconds: float) -> None:
-        measure = functools.partial(peers.unsynchronised, seconds=self.size(seconds, 0.3))
+        measure = functools.partial(baselines.unsynchronised, seconds=self.size(seconds, 0.3))
         self.run(group, name, measure, trial)
 
-    def together(self, *entries: Entry) -> None:
+    def run_at_once(self, *entries: Entry) -> None:
         """Run several at once, which suits only those whose time does not count."""
         began = time.monotonic()
         chosen = [entry for entry in entries if self._is_chosen(*entry[:2])]

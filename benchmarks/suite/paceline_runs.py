@@ -1,4 +1,4 @@
-"""Paceline as a contestant.
+"""The trainers that use Paceline.
 
 It is timed from the start of the first epoch to the end of `run.epochs()`. That takes in every
 round, the epochs' tails, checkpoints written meanwhile, and the CPU time of the launcher and the
@@ -42,7 +42,7 @@ def check(settings: Mapping[str, str]) -> None:
 
 
 def cohort(trial: Trial) -> Result:
-    """As under `paceline run`."""
+    """Train as under `paceline run`."""
     check(trial.settings)
     workers, records = fleet.launch(trial, lambda rank: _script(trial, rank))
     closing_s = max(worker["closing_s"] for worker in workers)
@@ -53,7 +53,7 @@ def cohort(trial: Trial) -> Result:
 
 
 def solo(trial: Trial) -> Result:
-    """As under `python train.py`."""
+    """Train as under `python train.py`."""
     check(trial.settings)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         worker = _script(trial, 0, dir=f"{folder}/run", **trial.settings)
