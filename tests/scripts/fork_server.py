@@ -1,8 +1,9 @@
 """Imports the whole of torch once, and forks a process for each request of `fork_client`.
 
 The fork takes on what `exec` would have given it: the client's descriptors, environment, working
-directory and namespaces, a session of its own, and new random seeds. It ends as any Python does.
-Its parent only relays its exit status, so a launcher that leaves a worker behind is still caught.
+directory and namespaces, a session of its own, and new random seeds. Python then runs the command
+and shuts down as usual. The fork's parent only relays its exit status, and never ends it, so a
+launcher that leaves a worker behind is still caught.
 """
 
 import builtins
@@ -29,6 +30,7 @@ from fork_client import NAMESPACES
 
 # These take effect as Python or torch is loaded. A request that changes one is declined.
 _READ_AT_START = ("ATEN_", "LC_ALL", "LD_", "MKL_", "PYTHON", "PYTORCH_", "TORCH_")
+_READ_LATER = ("PYTHONUNBUFFERED", "TORCH_NCCL_")
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -61,6 +63,10 @@ def _preload():
     assert not [name for name in asked if name.startswith("PACELINE_")], f"import reads {asked}"
     gc.freeze()
     gc.enable()
+    # C's exit handlers run newest first, so this skips only those that the imports registered.
+    # They spend a third of a second freeing torch's table of operators.
+    if hasattr(_libc, "on_exit"):
+        _libc.on_exit(_libc._exit, None)
 
 
 def _serve(listener):
@@ -93,7 +99,7 @@ def _serve(listener):
 
 
 def _start_settings(env):
-    names = [n for n in env if n.startswith(_READ_AT_START) and n != "PYTHONUNBUFFERED"]
+    names = [n for n in env if n.startswith(_READ_AT_START) and not n.startswith(_READ_LATER)]
     return {name: env[name] for name in names}
 
 
