@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test soak lint benchmark
 
-demo: .venv/.installed
+demo: .venv/.demo-installed
 	$(BIN)/paceline demo
 
 # Three at a time: the tests spend most of their time starting and awaiting real processes.
 test: .venv/.installed
 	$(BIN)/pytest -n 3 --dist worksteal
+
+soak: .venv/.installed
+	$(BIN)/pytest -n 2 --dist worksteal -m soak -rA
 
 lint: .venv/.installed
 	$(BIN)/ruff check
@@ -27,7 +30,12 @@ build/peers: | .venv/.installed
 		'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*'
 	mv $@.part $@
 
+.venv/.demo-installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[demo]'
+	touch $@
+
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
-	touch $@
+	touch $@ .venv/.demo-installed
