@@ -274,7 +274,7 @@ def test_a_plain_loop_shows_only_what_was_measured(open_tab, tmp_path):
     tab = open_tab(write_report(tmp_path / "r.html", plain_loop(), live=True))
 
     assert list(tab.figures()) == ["Elapsed", "Step", "Throughput", "loss"]
-    assert tab.texts("h2:visible") == ["Metrics", "ProgressEstimator"]
+    assert tab.texts("h2:visible") == ["Metrics", "Pace"]
     assert tab.texts("#pace h3:visible") == ["Throughput"]
     assert tab.page.get_by_role("progressbar").count() == 0
     assert tab.chart("loss").locator(".scatterlayer .point").count() == 1

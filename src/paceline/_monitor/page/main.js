@@ -6,7 +6,7 @@ function startPage() {
   const timeline = new Timeline(store, redraw);
   let isFrameDue = false;
 
-  /** A hidden tab gets no frames. It only stores updates, and so still has the run's end. */
+  /** Redraw in the next frame. A hidden tab gets none, but still stores the run's updates. */
   function redraw() {
     if (isFrameDue) return;
     isFrameDue = true;
@@ -32,7 +32,7 @@ function startPage() {
       showWindowChanges,
       showResources,
       showModel,
-      showFacts,
+      showDetails,
     ];
     for (const section of sections) section(store, scope);
     drawSoon();
@@ -57,7 +57,7 @@ function startPage() {
   }
 }
 
-/** In a notebook's frame, a link such as #rank=1 would load the notebook's own address. */
+/** Set the hash for a link such as #rank=1, which in a notebook's frame would load the notebook. */
 function followInFrame(event) {
   const link = event.target.closest?.('a[href^="#"]');
   if (!link || location.protocol !== "about:") return;

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 _PAGE = Path(__file__).parent.parent / "page"
-_MAIN = "main.js"
 
 
 def document(update: dict[str, Any] | None) -> str:
@@ -34,8 +33,8 @@ def _pieces() -> tuple[str, str, str]:
     def read(path: Path) -> str:
         return path.read_text(encoding="utf-8")
 
-    styles = "".join(map(read, sorted(_PAGE.glob("*.css"))))
-    ours = sorted(_PAGE.glob("*.js"), key=lambda path: (path.name == _MAIN, path.name))
+    styles = "".join(map(read, sorted(_PAGE.rglob("*.css"))))
+    ours = [*sorted(_PAGE.glob("*/*.js")), _PAGE / "main.js"]
     sources = [read(_plotly()), "\n".join(map(read, ours))]
     hashes = " ".join(f"'sha256-{_digest(source)}'" for source in sources)
     # plotly.js adds styles of its own. No script can run but these two.

@@ -3,19 +3,19 @@
 const NEAR_VIEW_PX = 100;
 
 const lazyDrawings = new Map();
-const viewWatcher = new IntersectionObserver(drawSoon, { rootMargin: `${NEAR_VIEW_PX}px` });
+const viewObserver = new IntersectionObserver(drawSoon, { rootMargin: `${NEAR_VIEW_PX}px` });
 let isDrawingDue = false;
 
-/** `inputs` gives a list of all that the picture depends on. */
+/** `inputs` gives a list of all that the drawing depends on. */
 function drawWhenSeen(node, drawing) {
-  if (!lazyDrawings.has(node)) viewWatcher.observe(node);
+  if (!lazyDrawings.has(node)) viewObserver.observe(node);
   lazyDrawings.set(node, drawing);
   drawSoon();
 }
 
 function stopDrawing(node) {
   lazyDrawings.delete(node);
-  viewWatcher.unobserve(node);
+  viewObserver.unobserve(node);
 }
 
 function drawSoon() {

@@ -3,7 +3,7 @@
 const hostHash = (host) => `#${new URLSearchParams({ host })}`;
 const workerHash = (rank) => `#rank=${rank}`;
 
-/** A hash that names nobody means the run, until such a worker joins. */
+/** The scope in the hash. One that names nobody means the run, until such a worker joins. */
 function currentScope({ status: { members }, marks }) {
   const asked = new URLSearchParams(location.hash.slice(1));
   const worker = members.find((member) => String(member.rank) === asked.get("rank"));

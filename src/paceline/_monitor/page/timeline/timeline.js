@@ -14,9 +14,9 @@ class Timeline {
       this.#tip.hidden = true;
       redraw();
     });
-    steerSpan(this.#stage, this.#span);
+    bindSpanControls(this.#stage, this.#span);
     for (const type of ["pointermove", "click"]) {
-      this.#stage.addEventListener(type, (event) => this.#explain(event));
+      this.#stage.addEventListener(type, (event) => this.#showTooltip(event));
     }
     // A finger leaves as soon as it has tapped, so its details stay until the focus goes.
     this.#stage.addEventListener("pointerleave", (event) => {
@@ -30,8 +30,8 @@ class Timeline {
     const { status, marks, about } = store.parts;
     this.#card.hidden = store.isPlainLoop || !scope.members.length;
     if (this.#card.hidden) return;
-    const crew = JSON.stringify(scope.members.map(({ rank, host }) => [rank, host]));
-    if (isOutdated(byId("timeline-labels"), crew)) {
+    const workers = JSON.stringify(scope.members.map(({ rank, host }) => [rank, host]));
+    if (isOutdated(byId("timeline-labels"), workers)) {
       this.#layout = layOutLanes(scope.members);
       this.#tip.hidden = true;
       this.#showLabels();
@@ -117,8 +117,7 @@ class Timeline {
     });
   }
 
-  /** Say what is under the pointer. */
-  #explain({ clientX, clientY, target, buttons }) {
+  #showTooltip({ clientX, clientY, target, buttons }) {
     const box = this.#stage.getBoundingClientRect();
     const y = clientY - box.top;
     const { lanes, height, gap } = this.#layout;

@@ -69,7 +69,7 @@ function runFigures(store) {
   return [
     ["Step", status.step ? countText(status.step) : "", ""],
     ["Throughput", rateText(status.throughput), `${pluralOf(status.unit)}/s`],
-    store.isPlainLoop ? [] : crewFigure(status.members),
+    store.isPlainLoop ? [] : workersFigure(status.members),
     ...metrics.slice(0, MOST_HEADLINE_METRICS).map(([name, x]) => [name, numberText(x), "latest"]),
   ];
 }
@@ -83,14 +83,16 @@ function scopeFigures(status, { members, worker }) {
   const timed = members.filter((member) => Number.isFinite(member.idle_share));
   const idleShare = total("idle_share") / timed.length;
   return [
-    worker ? ["State", workerState(worker, status.phase).text, worker.device] : crewFigure(members),
+    worker
+      ? ["State", workerState(worker, status.phase).text, worker.device]
+      : workersFigure(members),
     ["Speed", rateText(total("speed", present)), `${pluralOf(status.unit)}/s while busy`],
     ["Share", shareText(total("share")), pluralText(total("samples"), status.unit)],
     ["Idle", shareText(idleShare), `${durationText(total("idle_s"))} in all`],
   ];
 }
 
-function crewFigure(members) {
+function workersFigure(members) {
   if (!members.length) return [];
   const present = members.filter((member) => member.state === "present").length;
   const hosts = new Set(members.map((member) => member.host)).size;

@@ -1,4 +1,4 @@
-// All that the page knows of the run. view.py describes the updates that fill it.
+// The page's copy of the run's summary. sinks/updates.py describes the updates that fill it.
 
 const FINAL_PHASES = new Set(["completed", "interrupted", "failed", "vanished"]);
 

@@ -2,7 +2,7 @@
 
 const byId = (id) => document.getElementById(id);
 
-/** Children may be elements or strings. */
+/** Make an element. Children may be elements or strings. */
 function element(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -10,7 +10,7 @@ function element(tag, attributes = {}, ...children) {
   return node;
 }
 
-/** Writing the same text again would cost a layout, and drop the reader's selection. */
+/** Set the text if it differs. Writing it again would cost a layout, and drop a selection. */
 function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }

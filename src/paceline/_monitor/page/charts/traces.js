@@ -15,7 +15,7 @@ function chartTraces({ points = [], epochs = [], whole = [] }, { byTime, unit, l
     return Math.max(-LARGEST_PLOTTED, Math.min(LARGEST_PLOTTED, value / (unit.scale ?? 1)));
   };
   const where = (x) => (byTime ? stopwatchText(x, 1) : `step ${countText(x)}`);
-  const told = ([x, mean, low, high], what) => {
+  const hoverText = ([x, mean, low, high], what) => {
     const range = low < high ? `<br>${unit.text(low)} to ${unit.text(high)}` : "";
     return `<b>${unit.text(mean)}</b> ${what}${where(x)}${range}`;
   };
@@ -23,7 +23,7 @@ function chartTraces({ points = [], epochs = [], whole = [] }, { byTime, unit, l
     name,
     x: items.map(([x]) => x),
     y: items.map(([, mean]) => height(mean)),
-    text: items.map((item) => told(item, what)),
+    text: items.map((item) => hoverText(item, what)),
     hoverinfo: "text",
     mode: "lines",
     cliponaxis: false,
@@ -57,7 +57,7 @@ function chartTraces({ points = [], epochs = [], whole = [] }, { byTime, unit, l
   return traces.filter((trace) => trace.x.length);
 }
 
-/** A line across a worker's absence would claim work that it never did. */
+/** Break the line at long gaps, where it would claim work that an absent worker never did. */
 function withBreaks(items) {
   const stride = (i) => (items[i] && items[i - 1] ? items[i][0] - items[i - 1][0] : Infinity);
   const isBreak = (i) => stride(i) > BREAK_RATIO * Math.max(stride(i - 1), stride(i + 1));

@@ -1,4 +1,4 @@
-// The page's words and tones for the protocol's names.
+// The labels and colour tones for the protocol's activities, phases and events.
 
 /** In the order of a lane's items. Each name is also that of a colour in base.css. */
 const ACTIVITIES = [

@@ -52,7 +52,7 @@ class TimeSpan {
   }
 }
 
-function steerSpan(stage, span) {
+function bindSpanControls(stage, span) {
   const anchorAt = (x) => (x - stage.getBoundingClientRect().left) / stage.clientWidth;
   const keys = new Map([
     ["+", () => span.zoom(ZOOM_STEP)],

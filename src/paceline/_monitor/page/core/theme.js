@@ -1,7 +1,7 @@
 // Light or dark: the system's choice, unless the reader has made another.
 
 const THEME_KEY = "paceline-theme";
-const PAINTS = ["card", "ink", "muted", "line", "well", "accent", "bad", "good"];
+const COLOUR_NAMES = ["card", "ink", "muted", "line", "well", "accent", "bad", "good"];
 
 /** The style sheet's colours as rgb(), for the canvas and plotly. A new theme is a new object. */
 let themeColours;
@@ -15,7 +15,7 @@ function startTheme(onChange) {
     const theme = chosen || systemTheme();
     document.documentElement.dataset.theme = theme;
     byId("theme").setAttribute("aria-pressed", theme === "dark");
-    themeColours = resolveColours([...PAINTS, ...ACTIVITIES.map(({ name }) => name)]);
+    themeColours = resolveColours([...COLOUR_NAMES, ...ACTIVITIES.map(({ name }) => name)]);
     onChange();
   }
 
@@ -29,7 +29,7 @@ function startTheme(onChange) {
   apply();
 }
 
-/** A variable reads back as light-dark(...). Only an element that uses it has the colour itself. */
+/** Read colours off an element, because the variables themselves read back as light-dark(...). */
 function resolveColours(names) {
   const probe = document.body.appendChild(element("i", { hidden: "" }));
   const colours = {};

@@ -2,12 +2,12 @@
 
 const PLOT_CONFIG = { displayModeBar: false, showTips: false, doubleClick: false };
 // Pace and resources change with every update, and drawing them is most of what a live page costs.
-const TIME_CHART_REST_MS = 5000;
+const TIME_CHART_THROTTLE_MS = 5000;
 
 /** The keys of the charts on a log scale. They stay so from the run down to a worker. */
 const logScaled = new Set();
 
-/** Starting plotly costs more than all the rest of the page, so it waits for a chart to be seen. */
+/** Start plotly when a chart is first seen. That costs more than all the rest of the page. */
 function loadPlotly() {
   const source = byId("plotly");
   if (!source) return;
@@ -22,9 +22,9 @@ function loadPlotly() {
 class CurveChart {
   #spec;
   #curves; // Those to draw. They may be a few updates behind the spec's.
-  #isResting = false;
+  #isThrottled = false;
   #zoom = {};
-  #isHeld = false;
+  #isDragging = false;
   // On a touch screen, a chart that took every drag would keep the page from scrolling.
   #canDrag = !matchMedia("(pointer: coarse)").matches;
 
@@ -46,7 +46,7 @@ class CurveChart {
     this.drag.hidden = this.#canDrag;
     this.latest = element("span", { class: "latest" });
     this.plot = element("div", { class: "plot", role: "img", "aria-label": `Chart of ${title}` });
-    this.plot.addEventListener("pointerdown", () => this.#hold(), { capture: true });
+    this.plot.addEventListener("pointerdown", () => this.#freezeDuringDrag(), { capture: true });
     const name = element("h3", { class: "clipped", title }, title);
     const caption = element("figcaption", {}, name, this.latest, this.reset, this.drag, this.log);
     this.node = element("figure", { class: "chart" }, caption, this.plot);
@@ -64,7 +64,7 @@ class CurveChart {
     this.reset.hidden = !this.#zoom.x && !this.#zoom.y;
     this.log.setAttribute("aria-pressed", log);
     this.drag.setAttribute("aria-pressed", this.#canDrag);
-    if (this.#isHeld) return;
+    if (this.#isDragging) return;
     const settings = [log, spec.wasAway, this.#zoom, this.#canDrag, themeColours];
     drawWhenSeen(this.plot, {
       inputs: () => [points, epochs, whole, this.plot.clientWidth, ...settings],
@@ -79,14 +79,14 @@ class CurveChart {
   }
 
   #takeCurves({ curves, byTime }) {
-    if (this.#isResting) return;
-    this.#isResting = Boolean(byTime) && curves.points !== this.#curves?.points;
+    if (this.#isThrottled) return;
+    this.#isThrottled = Boolean(byTime) && curves.points !== this.#curves?.points;
     this.#curves = curves;
-    if (!this.#isResting) return;
+    if (!this.#isThrottled) return;
     setTimeout(() => {
-      this.#isResting = false;
+      this.#isThrottled = false;
       this.#showAgain();
-    }, TIME_CHART_REST_MS);
+    }, TIME_CHART_THROTTLE_MS);
   }
 
   #showAgain() {
@@ -126,13 +126,13 @@ class CurveChart {
     this.#showAgain();
   }
 
-  /** New points would move the axes under a drag, so they wait for its end. */
-  #hold() {
-    this.#isHeld = true;
+  /** Draw nothing until the drag ends, because new points would move the axes under it. */
+  #freezeDuringDrag() {
+    this.#isDragging = true;
     const held = new AbortController();
     const release = () => {
       held.abort();
-      this.#isHeld = false;
+      this.#isDragging = false;
       this.#showAgain();
     };
     for (const type of ["pointerup", "pointercancel"]) {

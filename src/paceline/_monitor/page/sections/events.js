@@ -30,7 +30,7 @@ function showWindowChanges(store, scope) {
   }));
 }
 
-/** Then a time of day alone would be ambiguous. */
+/** Whether the run covers several days, so that a time of day alone would be ambiguous. */
 const spansDays = (store) => dayText(store.unixTime(0)) !== dayText(store.parts.status.updated);
 
 function showEvents(store, list, events, describe) {

@@ -51,8 +51,8 @@ function fillSpentBar(bar, spent) {
   bar.hidden = !total;
   const shares = ACTIVITIES.map(({ name }) => shareText((spent[name] ?? 0) / total));
   shares.forEach((share, index) => (bar.children[index].style.width = share));
-  const told = ACTIVITIES.flatMap(({ name, text }, i) =>
+  const labels = ACTIVITIES.flatMap(({ name, text }, i) =>
     spent[name] ? `${text} ${shares[i]}` : [],
   );
-  bar.title = told.join(", ");
+  bar.title = labels.join(", ");
 }

@@ -1,4 +1,4 @@
-// What the run is made of: its model, hyperparameters, settings and hardware.
+// The cards with the run's model, hyperparameters, settings and hardware.
 
 const hardwareFields = () => [
   ["gpu", "GPU", String],
@@ -24,7 +24,7 @@ function showModel(store, scope) {
   });
 }
 
-function showFacts(store, scope) {
+function showDetails(store, scope) {
   const { about, status } = store.parts;
   if (!isOutdated(byId("hardware"), about, scope.key, status.checkpoint)) return;
   const saved = status.checkpoint ? [["latest checkpoint", status.checkpoint]] : [];
@@ -35,20 +35,20 @@ function showFacts(store, scope) {
     byId(id).hidden = !pairs.length;
     byId(id)
       .querySelector("dl")
-      .replaceChildren(...factNodes(pairs));
+      .replaceChildren(...pairNodes(pairs));
   }
   const kinds = hardwareKinds(about.hardware, scope.members);
   byId("hardware").hidden = !kinds.length;
   const nodes = kinds.flatMap(({ members, pairs }) => [
     element("h3", {}, ownersText(members)),
-    element("dl", {}, ...factNodes(pairs)),
+    element("dl", {}, ...pairNodes(pairs)),
   ]);
   byId("hardware")
     .querySelector(".scroller")
     .replaceChildren(...nodes);
 }
 
-function factNodes(pairs) {
+function pairNodes(pairs) {
   return pairs.flatMap(([name, value]) => {
     const text = String(value);
     return [

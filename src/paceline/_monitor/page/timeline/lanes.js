@@ -1,11 +1,11 @@
-// The timeline's picture: where each lane lies, and what goes on the canvas.
+// Lays out the timeline's lanes, and paints them on its canvas.
 // A block is a start, an end, and the seconds for each of ACTIVITIES.
 
 const AXIS_HEIGHT = 20;
 const CELL_WIDTH = 4;
 const MOST_BLOCKS_IN_CELL = 4;
 
-/** Lanes get thinner as there are more of them, so that a large cohort still makes one picture. */
+/** Lanes get thinner as there are more of them, so that a large cohort still fits on a screen. */
 const LANE_SIZES = [
   { upTo: 4, height: 42, gap: 4, hostGap: 6 },
   { upTo: 8, height: 28, gap: 4, hostGap: 6 },

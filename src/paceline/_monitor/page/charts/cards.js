@@ -1,4 +1,4 @@
-// Which charts there are: of metrics, of the pace and of resources.
+// The three cards of charts, and which charts each has: metrics, pace and resources.
 
 const FILTER_FROM = 7; // Metrics.
 
@@ -34,7 +34,7 @@ function showMetrics(store, scope) {
   setText(empty, names.length ? "No metric has that in its name." : none);
 }
 
-/** It explains only what some chart has. */
+/** List only the kinds of curve that some chart has. */
 function showMetricLegend(list, allCurves) {
   const some = (test) =>
     allCurves.some(({ points = [], epochs = [] }) => points.some(test) || epochs.some(test));
