@@ -15,7 +15,7 @@ WARM_UP_S = 5
 
 
 def telemetry_cpu_s():
-    (ours,) = (t.native_id for t in threading.enumerate() if t.name == "paceline-pulse")
+    (ours,) = (t.native_id for t in threading.enumerate() if t.name == "paceline-telemetry")
     return sum(t.user_time + t.system_time for t in psutil.Process().threads() if t.id == ours)
 
 

@@ -1,3 +1,5 @@
+"""The feed for map-style data: prefetching, loader processes, and moving batches."""
+
 import collections
 import dataclasses
 from pathlib import Path

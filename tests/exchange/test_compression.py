@@ -1,3 +1,5 @@
+"""Packing changes as bf16 or int8, and error feedback."""
+
 import numpy as np
 import pytest
 import torch

@@ -61,9 +61,9 @@ def test_copies_and_saved_models_have_only_the_users_hooks():
     torch.save(model, file)
     assert b"paceline" not in file.getvalue()
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    for twin in (copy.deepcopy(model), loaded):
-        twin(batch())
-        assert hook_count(twin) == 1
+    for copied in (copy.deepcopy(model), loaded):
+        copied(batch())
+        assert hook_count(copied) == 1
     assert not spy.logged
     spy.close()
     assert hook_count(model) == hook_count(copy.deepcopy(model)) == 1
