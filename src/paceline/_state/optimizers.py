@@ -1,7 +1,6 @@
 """The script's own optimizers: copying their state, and mending it."""
 
 import copy
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline._introspection import restore_param_group
 from paceline._protocol.errors import UsageError
 from paceline._state.slots import bare_name, is_finite
 
@@ -57,7 +57,7 @@ class Optimizers:
             for group, values in zip(optimizer.param_groups, groups, strict=False):
                 _update(group, values)
 
-    def forget_bad_numbers(self) -> None:
+    def reset_non_finite_state(self) -> None:
         """Start afresh for each parameter whose state is not finite."""
         for optimizer in self.all:
             for parameter, state in optimizer.state.items():
@@ -76,7 +76,7 @@ class Optimizers:
         parameters = {bare_name(name): each for name, each in self._model.named_parameters()}
         for optimizer, saved in zip(self.all, exported, strict=True):
             for names in saved["names"][len(optimizer.param_groups) :]:
-                _restore_group(optimizer, [parameters[name] for name in names])
+                restore_param_group(optimizer, [parameters[name] for name in names])
             if (ours := self._names(optimizer)) != saved["names"]:
                 raise UsageError(
                     f"{type(optimizer).__name__} has other parameter groups than the run's: "
@@ -94,27 +94,6 @@ class Optimizers:
                 f"{type(optimizer).__name__} trains a tensor that is not a parameter of the "
                 "model, so it would never be merged; put all modules in one nn.ModuleDict"
             ) from None
-
-
-def _restore_group(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
-    """A script that resumes or joins may run again the code that added this group. Torch would
-    refuse the second one, so the optimizer lets that one call pass."""
-    add = optimizer.add_param_group
-    add({"params": parameters})
-    restored = [{id(each) for each in parameters}]
-
-    @functools.wraps(add)
-    def add_unless_restored(param_group: dict[str, Any]) -> None:
-        given = param_group["params"]
-        if not isinstance(given, Tensor | set):
-            given = param_group["params"] = list(given)
-        listed = [given] if isinstance(given, Tensor) else given
-        if restored == [{id(p[1] if isinstance(p, tuple) else p) for p in listed}]:
-            restored.clear()
-        else:
-            add(param_group)
-
-    optimizer.add_param_group = add_unless_restored  # type: ignore[method-assign]
 
 
 def _load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:

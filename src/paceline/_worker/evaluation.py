@@ -1,7 +1,6 @@
 """The worker's side of `Run.evaluate`."""
 
 import hashlib
-import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from paceline._data import randomness
 from paceline._data.source import DataSource, Feed
+from paceline._introspection import call_site
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import DataSpec
 from paceline._protocol.messages import EvalChunk, EvalRequest, EvalResult
@@ -98,7 +98,7 @@ class Evaluator:
         if place != self._place:
             self._place, self._calls = place, Counter()
         weights = self._replica.weights
-        site = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
+        site = call_site()
         edits = weights.module_digest() if weights.edited() else None
         # Should processors round the probe differently, all that is lost is the sharing.
         content: tuple[object, ...] = (

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from paceline._checkpoint.best import BestCheckpoint
 from paceline._checkpoint.saver import Saver
+from paceline._introspection import may_be_raising
 from paceline._monitor.sensors import Sensors
 from paceline._monitor.telemetry import ActivityTimer, TelemetrySender
 from paceline._protocol import messages as m
@@ -25,7 +26,6 @@ from paceline._worker.environment import Environment
 from paceline._worker.exchanger import Exchanger
 from paceline._worker.inbox import Inbox, Item, Orphaned
 from paceline._worker.lead import Lead
-from paceline._worker.unwinding import may_be_raising
 
 
 class Leading:
