@@ -301,7 +301,7 @@ def test_the_newest_request_is_answered_even_if_an_older_one_comes_after_it(monk
     _, _, run = train("run")
     answers, go = [], threading.Event()
     monkeypatch.setattr(formats, "write", lambda *_: go.wait())
-    saver = Saver(run._replica, run._job, run._seat.store(run._job.settings), answers.append)
+    saver = Saver(run._runtime.replica, run._runtime.job, run._runtime.storage, answers.append)
     saver.folder = Path("run")
     for request in (1, 3, 2):
         saver.save(Save(request, "request"))
@@ -313,9 +313,11 @@ def test_the_newest_request_is_answered_even_if_an_older_one_comes_after_it(monk
 
 def test_a_worker_that_has_taken_in_no_commit_writes_no_checkpoint():
     _, _, run = train("run")
-    run._replica.progress = Progress(seed=0, effective_batch=3, size=30)  # As a joiner begins.
+    run._runtime.replica.progress = Progress(
+        seed=0, effective_batch=3, size=30
+    )  # As a joiner begins.
     answers = []
-    saver = Saver(run._replica, run._job, run._seat.store(run._job.settings), answers.append)
+    saver = Saver(run._runtime.replica, run._runtime.job, run._runtime.storage, answers.append)
     saver.folder = Path("joiner")
     saver.save(Save(1, "epoch"))
     saver.wait(60)

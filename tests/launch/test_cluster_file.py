@@ -18,7 +18,7 @@ from paceline._launch.cluster import document
 from paceline._launch.cluster.spec import Cluster, Coordinator, Host, Ssh, where
 
 FORMAT_1 = Path(__file__).parent.parent / "formats/cluster-1"
-PAGE = Path(__file__).parents[2] / "docs/cluster-file.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/cluster-file.md"
 YAML = (FORMAT_1 / "cluster.yml").read_text("utf-8")
 JSON = (FORMAT_1 / "cluster.json").read_text("utf-8")
 

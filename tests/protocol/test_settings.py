@@ -62,7 +62,7 @@ def test_a_bad_setting_is_named(given, message):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/commands.md").read_text()
 
     assert [name for name in SETTINGS if f"| `{name}` |" not in manual] == []
 

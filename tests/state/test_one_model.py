@@ -141,7 +141,7 @@ def test_a_model_that_went_wrong_in_memory_is_repaired(jobs):
     script = jobs.script("""
         def flip_bits(run, epoch, model):
             if run.rank == 2 and claim("once"):
-                run._replica.weights._lanes[torch.float32].committed[-1] -= 1
+                run._runtime.replica.store._buckets[torch.float32].committed[-1] -= 1
 
         train_cells(400, 3, each_batch=flip_bits)
     """)

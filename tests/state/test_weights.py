@@ -12,10 +12,10 @@ from paceline import UsageError
 from paceline._coordinator.rounds.outer import outer_step
 from paceline._protocol.messages import OuterStep
 from paceline._protocol.settings import parse_settings
-from paceline._state import blocks, slots
-from paceline._state.slots import slots_of
-from paceline._state.weights import Weights
-from paceline._worker.lead import Lead
+from paceline._state import buckets, tensors
+from paceline._state.overlap import OverlapSnapshot
+from paceline._state.store import CommittedStore
+from paceline._state.tensors import tensors_of
 
 CPU = torch.device("cpu")
 
@@ -23,7 +23,8 @@ CPU = torch.device("cpu")
 def cohort(model, size=2, momentum=True):
     models = [copy.deepcopy(model) for _ in range(size)]
     return models, [
-        Weights(m, CPU, lambda m=m: set(map(id, m.parameters())), momentum=momentum) for m in models
+        CommittedStore(m, CPU, lambda m=m: set(map(id, m.parameters())), momentum=momentum)
+        for m in models
     ]
 
 
@@ -36,9 +37,9 @@ def merge(replicas, weights, momentum=0.0):
         if weights[rank]
     }
     buffers = [r.contribution(weights[rank], changed, rank) for rank, r in enumerate(replicas)]
-    for lane in zip(*buffers, strict=True):
-        total = sum(lane)
-        for buffer in lane:
+    for bucket in zip(*buffers, strict=True):
+        total = sum(bucket)
+        for buffer in bucket:
             buffer.copy_(total)
     return [replica.apply(OuterStep(momentum, 1, momentum, 2)) for replica in replicas], sum(
         map(len, buffers[0])
@@ -152,7 +153,7 @@ def test_a_buffer_that_changes_shape_is_named():
 def test_moving_keeps_tied_buffers_tied():
     model = nn.Sequential(nn.BatchNorm1d(2, affine=False), nn.BatchNorm1d(2, affine=False))
     model[1].running_mean = model[0].running_mean
-    slots.move(model, torch.device("meta"))
+    tensors.move(model, torch.device("meta"))
 
     assert model[1].running_mean is model[0].running_mean and model[0].running_mean.is_meta
 
@@ -186,7 +187,7 @@ def test_slowmo_and_diloco_step_as_their_papers_say():
 )
 def test_an_outer_optimizer_that_breaks_the_protocol_is_named(outer, message):
     model = nn.Linear(2, 2)
-    weights = Weights(
+    weights = CommittedStore(
         model, CPU, lambda: set(map(id, model.parameters())), momentum=True, outer=outer
     )
     weights.contribution(1.0, {}, 0)
@@ -203,16 +204,16 @@ def test_a_lead_lifts_off_exactly_and_goes_back_on_the_new_commit(blend, expecte
     model.weight = nn.Parameter(torch.tensor([10.0]))
     model.register_buffer("mean", torch.tensor([1.0, math.inf]))
     model.register_buffer("pointer", torch.tensor(4))
-    lead, (weight, *buffers) = Lead(blend), slots_of(model)
+    lead, (weight, *buffers) = OverlapSnapshot(blend), tensors_of(model)
     lead.begin([weight], buffers)
     # These bind new tensors, as some optimizers and modules do.
     model.weight.data = model.weight.data + 5
     model.mean, model.pointer = model.mean + 1, model.pointer + 3
 
-    lead.lift_off()
+    lead.detach()
     assert values() == (10, [1, math.inf], 4)
     model.weight.data[0], model.mean[0], model.pointer[...] = 20, 7, 6
-    lead.put_back()
+    lead.reapply()
     assert values() == (expected, [8, math.inf], 7)
 
 
@@ -228,7 +229,7 @@ def test_merging_in_blocks_changes_no_bit(monkeypatch):
         return drifts, replicas[0].digest(), replicas[1].module_digest()
 
     drifts, *digests = merged()
-    monkeypatch.setattr(blocks, "_BLOCK_VALUES", 64)
+    monkeypatch.setattr(buckets, "_BLOCK_VALUES", 64)
     drifts_in_blocks, *digests_in_blocks = merged()
 
     assert digests == digests_in_blocks and drifts == pytest.approx(drifts_in_blocks, rel=1e-4)

@@ -9,10 +9,10 @@ from support.checks import assert_exactly_once, assert_one_model
 
 # A simulated slow link, so that there is an exchange to train through.
 SLOW_LINK = """
-    from paceline._worker.lead import Lead
+    from paceline._state.overlap import OverlapSnapshot
     from paceline._worker.exchanger import Exchanger
 
-    reduce, put_back = Exchanger._reduce, Lead.put_back
+    reduce, reapply = Exchanger._reduce, OverlapSnapshot.reapply
 
     def slowly(*arguments):
         time.sleep(0.15)
@@ -22,9 +22,9 @@ SLOW_LINK = """
 
     def noted(lead):
         Path(f"led-{RANK}").touch()
-        put_back(lead)
+        reapply(lead)
 
-    Exchanger._reduce, Lead.put_back = slowly, noted
+    Exchanger._reduce, OverlapSnapshot.reapply = slowly, noted
 """
 
 
@@ -37,7 +37,7 @@ def test_async_trains_each_sample_once_through_deaths_in_an_exchange(jobs):
                 loader=dict(num_workers=int(RANK == 0)), overhead_target=0.5, set_aside=False)
     """)
     job = jobs.run(3, "--policy", "async", "--compression", "int8", script)
-    job.wait_for(lambda: len(list(jobs.home.glob("led-*"))) == 3, "a lead on every worker")
+    job.wait_for(lambda: len(list(jobs.home.glob("led-*"))) == 3, "an overlap on every worker")
     jobs.touch("strike")
     job.wait_for_record("alert", kind="lost")
     job.wait_for_work(0, 2)
@@ -68,8 +68,8 @@ def test_async_learns_with_buffers_a_schedule_accumulation_and_early_exits(jobs)
                     optimizer.zero_grad()
                 run.log(loss=loss, one=1)
                 time.sleep(0.002)
-                if epoch.index == 1 and run._loop._window.behind:
-                    break  # In a lead.
+                if epoch.index == 1 and run._runtime.driver._strategy._window.overlaps:
+                    break  # During an exchange.
             run.evaluate(lambda m, b: {{"val": F.mse_loss(m(b[0]), b[1])}}, regression(200))
     report(run, model, lr=scheduler.get_last_lr())
     """)

@@ -1,6 +1,7 @@
 """Checks what a script hands to `Run`, so that a mistake is named before anything starts."""
 
 import operator
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -36,6 +37,11 @@ def check_model(model: object) -> None:
         )
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise UsageError(f"Run takes the place of {type(model).__name__}; pass the bare module")
+
+
+def check_folder(dir_: object, resume: object) -> None:
+    if not isinstance(dir_, str | os.PathLike | None) or not isinstance(resume, bool | None):
+        raise UsageError(f"dir must be a path and resume True or False: got {dir_!r}, {resume!r}")
 
 
 def one_or_many(name: str, given: object, kind: type[_T]) -> list[_T]:

@@ -1,4 +1,4 @@
-"""Builds a worker's parts from the arguments of `Run`."""
+"""Builds a worker's runtime from the arguments of `Run`."""
 
 import math
 import os
@@ -13,17 +13,22 @@ from torch.optim.lr_scheduler import LRScheduler
 from paceline import _trees
 from paceline._api import arguments
 from paceline._data.source import DataSource
+from paceline._device import HOST
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import Job, TrainingSpec
+from paceline._protocol.messages import Describe
 from paceline._protocol.progress import Progress
 from paceline._protocol.settings import parse_settings
-from paceline._state import slots
-from paceline._state.custom import split_off
+from paceline._protocol.sums import Rollup
+from paceline._state import tensors
+from paceline._state.custom import custom_code
 from paceline._state.optimizers import Optimizers
+from paceline._state.overlap import OverlapSnapshot
 from paceline._state.replica import Replica
 from paceline._state.schedule import Schedule
-from paceline._state.weights import Weights
-from paceline._worker.environment import Environment
+from paceline._state.store import CommittedStore
+from paceline._worker.environment import find_environment
+from paceline._worker.runtime import WorkerRuntime
 
 
 def assemble(
@@ -43,13 +48,15 @@ def assemble(
     state: object,
     dir_: str | os.PathLike[str] | None,
     resume: bool | None,
+    rollups: dict[str, Rollup],
     settings: Mapping[str, object],
-) -> tuple[Environment, Job, Replica, DataSource]:
+) -> WorkerRuntime:
     arguments.check_model(model)
-    seat = Environment(model, split_off(settings, {})[0])
-    plain, own = split_off(settings, seat.flags)
-    parsed = parse_settings(plain)
-    folder, resume = seat.folder(dir_, resume, parsed)
+    arguments.check_folder(dir_, resume)
+    environment = find_environment(model, settings)
+    device, settings = environment.device, {**settings, **environment.flags}
+    parsed, custom = parse_settings(settings), custom_code(settings)
+    folder, resume = environment.folder(dir_, resume, parsed)
     if epochs is None and max_steps is None:
         raise UsageError("Run needs epochs= or max_steps=, to know when to end")
     epochs = arguments.optional_count("epochs", epochs)
@@ -71,17 +78,17 @@ def assemble(
         schedulers, optimizers.all, scheduler_interval, scheduler_metric, epochs, steps_per_epoch
     )
 
-    slots.slots_of(model)  # It names a lazy tensor, where `to` would only fail.
+    tensors.tensors_of(model)  # It names a lazy tensor, where `to` would only fail.
     for module in (model, *(each for each in holders.values() if isinstance(each, nn.Module))):
-        slots.move(module, seat.device)
-    if seat.device.type != "cpu":
+        tensors.move(module, device)
+    if device != HOST:
         optimizers.follow_parameters()
-    weights = Weights(
+    store = CommittedStore(
         model,
-        seat.device,
+        device,
         optimizers.parameter_ids,
         momentum=parsed.outer != "average",
-        outer=own.outer,
+        outer=custom.outer,
     )
     effective_batch = described.batch_size * accumulate
     schedule = Schedule(
@@ -97,7 +104,16 @@ def assemble(
         effective_batch=effective_batch,
         size=described.size or None,
     )
-    replica = Replica(model, weights, optimizers, schedule, holders, progress, own)
+    replica = Replica(
+        model=model,
+        store=store,
+        optimizers=optimizers,
+        schedule=schedule,
+        state=holders,
+        custom=custom,
+        overlap=OverlapSnapshot(parsed.blend),
+        progress=progress,
+    )
     # What cannot be saved should be refused now, and not at the first checkpoint.
     for name, part in replica.export().items():
         _trees.flatten(part, name)
@@ -105,7 +121,7 @@ def assemble(
     spec = TrainingSpec(
         data=described,
         accumulate=accumulate,
-        model=weights.signature,
+        model=store.signature,
         optimizers=tuple(type(each).__name__ for each in optimizers.all),
         schedulers=tuple(type(each).__name__ for each in schedulers),
         scheduler_interval=scheduler_interval or "step",
@@ -118,15 +134,17 @@ def assemble(
         epoch_steps=epoch_steps,
         settings=parsed,
         seed=seed,
-        hyperparameters=arguments.hyperparameters(optimizers.all) + own.names,
+        hyperparameters=arguments.hyperparameters(optimizers.all) + custom.names,
         scheduler_metric=scheduler_metric,
         dir=folder,
         resume=resume,
     )
-    return seat, job, replica, source
+    runtime = WorkerRuntime(environment, job, replica, source, rollups)
+    runtime.describe(Describe(metadata=_hyperparameters(job, replica, source)))
+    return runtime
 
 
-def facts(job: Job, replica: Replica, source: DataSource) -> dict[str, str]:
+def _hyperparameters(job: Job, replica: Replica, source: DataSource) -> dict[str, str]:
     """The hyperparameters that `Run` can see for itself, for the dashboard."""
     spec, optimizers = job.spec, replica.optimizers.all
     found = {"optimizer": ", ".join(spec.optimizers), "scheduler": ", ".join(spec.schedulers)}
@@ -135,7 +153,7 @@ def facts(job: Job, replica: Replica, source: DataSource) -> dict[str, str]:
         # With a scheduler, `lr` is already that of the first step.
         values = (group.get(f"initial_{key}", group.get(key)) for group in groups)
         found[key] = ", ".join(dict.fromkeys(str(value) for value in values if value))[:200]
-    found["outer optimizer"] = replica.own.outer_name or ""
+    found["outer optimizer"] = replica.custom.outer_name or ""
     found["batch_size"] = str(source.loader.batch_size or "")
     found["accumulate"] = str(spec.accumulate) if spec.accumulate > 1 else ""
     return {name: text for name, text in found.items() if text}

@@ -1,10 +1,15 @@
-"""`Epoch`: what a script's batch loop iterates."""
+"""The script's two `for` loops, as iterators over the step driver."""
 
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
+from paceline._introspection import may_be_raising
 from paceline._protocol.errors import UsageError
-from paceline._worker.loop import Loop
+from paceline._worker.driver import Phase
+from paceline._worker.runtime import WorkerRuntime
 
 
 class Epoch:
@@ -12,12 +17,11 @@ class Epoch:
 
     __module__ = "paceline"
 
-    def __init__(self, index: int, batches: int | None, loop: Loop) -> None:
-        self._index = index
-        self._batches = batches
-        self._loop = loop
+    def __init__(self, runtime: WorkerRuntime) -> None:
+        self._runtime, self._driver = runtime, runtime.driver
+        self._index = runtime.driver.epoch
+        self._length = runtime.driver.epoch_batches()
         self._iterated = False
-        self._over = False
 
     @property
     def index(self) -> int:
@@ -27,22 +31,61 @@ class Epoch:
     @property
     def should_step(self) -> bool:
         """With `accumulate=N`: whether the present batch is the last of its group."""
-        return self._loop.should_step
+        return self._driver.should_step
 
     def __len__(self) -> int:
         """The whole cohort's number of batches. For a stream it is a guess, if there is one."""
-        if self._batches is None:
+        if self._length is None:
             raise TypeError("the length of this epoch's stream is not known before its end")
-        return self._batches
+        return self._length
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        if self._iterated or self._over:
+        if self._iterated or not self._is_at(Phase.BEFORE_BATCHES):
             raise UsageError(
                 f"epoch {self._index} can be iterated only once, and only in its turn; its "
                 "batches are dealt among the workers as they train"
             )
         self._iterated = True
-        return self._loop.batches(self._index)
+        return self._batches()
+
+    def _batches(self) -> Iterator[Any]:
+        driver = self._driver
+        # A script may keep this iterator, and move on without it.
+        while driver.epoch == self._index and (batch := driver.next_batch()):
+            try:
+                yield batch.data
+            except GeneratorExit:
+                if self._is_at(Phase.IN_BATCHES):
+                    _leave_loop(self._runtime, sys._getframe().f_back, driver.end_epoch)
+                raise
+            if batch.should_step and self._is_at(Phase.IN_BATCHES):
+                driver.step_done()
+
+    def _is_at(self, phase: Phase) -> bool:
+        return self._driver.phase is phase and self._driver.epoch == self._index
+
+
+def epochs_of(runtime: WorkerRuntime) -> Iterator[Epoch]:
+    driver = runtime.driver
+    runtime.require_open("epochs")
+    while driver.next_epoch() is not None:
+        try:
+            yield Epoch(runtime)
+        except GeneratorExit:
+            if driver.phase in (Phase.LEFT_BATCHES, Phase.AFTER_BATCHES):
+                _leave_loop(runtime, sys._getframe().f_back, driver.end_training)
+            else:  # As after `next(run.epochs())`, whose epoch is still to be trained.
+                driver.end_training(later=True)
+            raise
+        runtime.require_open("epochs")
+
+
+def _leave_loop(runtime: WorkerRuntime, frame: FrameType | None, end: Callable[..., None]) -> None:
+    """`frame` has dropped a loop's iterator. End the loop now if that was a plain `break`."""
+    try:
+        end(later=threading.get_ident() != runtime.inbox.thread or may_be_raising(frame))
+    except BaseException as error:
+        runtime.session.fail(error)  # Python ignores what is raised while it closes a generator.

@@ -12,10 +12,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from paceline._api import arguments
+from paceline._api.early_stopping import EarlyStopping
 from paceline._api.fit_step import DTYPES, Precision, Step, Stepper
-from paceline._api.run import Run
-from paceline._checkpoint.best import Judge
+from paceline._api.run import Run, runtime_of
+from paceline._checkpoint.resume import best_history, load_best
 from paceline._protocol.errors import UsageError
+from paceline._worker.evaluation import validation_source
 
 _SCALER = "paceline.scaler"
 
@@ -73,21 +75,23 @@ def fit(
     keep_best = keep_best or restore_best
     if validation is None and (score or on_evaluation):
         raise UsageError(f"{'score' if score else 'on_evaluation'} needs validation=, the data")
-    judges = keep_best or patience is not None
-    if (not judges and (metric or mode != "min")) or (min_delta and patience is None):
+    ranks_epochs = keep_best or patience is not None
+    if (not ranks_epochs and (metric or mode != "min")) or (min_delta and patience is None):
         raise UsageError("metric and mode need patience or keep_best, and min_delta patience")
     metric = metric or ("loss" if validation is None else "val_loss")
-    judge = Judge(metric, mode == "max", patience, min_delta)
+    stopping = EarlyStopping(metric, mode == "max", patience, min_delta)
 
     stepper = Stepper(precision, clip)
     if precision == "fp16":
         options["state"] = {**arguments.check_state(options.get("state") or {}), _SCALER: stepper}
     run = Run(model, optimizer, data, **options)
-    stepper.bind(model, run._replica.optimizers.all, run.device, run._job.spec.accumulate)
+    runtime = runtime_of(run)
+    driver, storage, saver = runtime.driver, runtime.storage, runtime.saver
+    stepper.bind(model, runtime.replica.optimizers.all, run.device, runtime.job.spec.accumulate)
     if validation is not None:
         if not isinstance(validation, DataLoader):
-            validation = run._source.loader_like_it(validation)
-        run._validation_source(validation)  # So a mistake in it does not cost an epoch.
+            validation = runtime.source.loader_like_it(validation)
+        validation_source(validation, runtime.source)  # So a mistake in it does not cost an epoch.
     if not model.training:
         model.train()
     model.zero_grad()
@@ -96,41 +100,43 @@ def fit(
         values = stepper.call(score or step, batch)
         return {f"val_{str(name).removeprefix('val_')}": value for name, value in values.items()}
 
-    def tell(callback: Callable[..., object] | None, *values: object) -> None:
+    def on_primary(callback: Callable[..., object] | None, *values: object) -> None:
         if callback and run.is_primary:
             callback(run, *values)
 
-    with _Aside(on_checkpoint) as aside:
-        run._on_checkpoint = aside.start
-        with run:
-            # An epoch that was cut short and is now resumed has left the history, but may be best.
-            kept = run._session.history_of_best() if keep_best and run._job.resume else ()
-            for epoch in run.epochs():
-                if judge.is_out_of_patience(run.history):
-                    break  # It was resumed after it had stopped.
-                tell(on_epoch_start, epoch.index)
-                for batch in epoch:
-                    samples = run._loop.batch_samples
-                    run.log(stepper.train(step, batch, samples, last=epoch.should_step))
-                aside.raise_any_error()
-                if not run._is_between_epochs():
-                    continue  # This worker was late, and the cohort is in another epoch.
-                scores = None if validation is None else run.evaluate(validate, validation)
-                tell(on_evaluation, scores)
-                if judges and run.is_primary:
-                    judge.check(run.history)
-                if keep_best and run.is_primary and judge.latest_is_best([*kept, *run.history]):
-                    run._session.keep_as_best(tuple(run.history))
-                tell(on_metrics, run.history[-1])
-                if judge.is_out_of_patience(run.history):
-                    run.stop()
-            if restore_best:
-                run._session.load_best()
-    tell(on_finish)
+    checkpoints = _CheckpointCallback(on_checkpoint)
+    runtime.add_checkpoint_hook(checkpoints.start)
+    with checkpoints, run:
+        # An epoch that was cut short and is now resumed has left the history, but may be best.
+        kept = best_history(storage, saver.folder) if keep_best and runtime.job.resume else ()
+        while (index := driver.next_epoch()) is not None:
+            if stopping.should_stop(run.history):  # It was resumed after it had stopped.
+                driver.end_training(later=True)
+                break
+            on_primary(on_epoch_start, index)
+            while batch := driver.next_batch():
+                run.log(stepper.train(step, batch))
+                if batch.should_step:
+                    driver.step_done()
+            checkpoints.raise_any_error()
+            if not driver.follows_an_epoch:
+                continue  # This worker was late, and the cohort is in another epoch.
+            scores = None if validation is None else run.evaluate(validate, validation)
+            on_primary(on_evaluation, scores)
+            if ranks_epochs and run.is_primary:
+                stopping.check(run.history)
+            if keep_best and run.is_primary and stopping.latest_is_best([*kept, *run.history]):
+                saver.save_best(tuple(run.history))
+            on_primary(on_metrics, run.history[-1])
+            if stopping.should_stop(run.history):
+                run.stop()
+        if restore_best:
+            load_best(storage, saver.folder, model)
+    on_primary(on_finish)
     return run.history
 
 
-class _Aside:
+class _CheckpointCallback:
     """Runs `on_checkpoint` beside training, since an upload can take longer than many windows."""
 
     def __init__(self, callback: Callable[[Path], object] | None) -> None:
@@ -138,8 +144,8 @@ class _Aside:
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="paceline-on-checkpoint")
         self._error: BaseException | None = None
 
-    def __enter__(self) -> "_Aside":
-        return self
+    def __enter__(self) -> None:
+        pass
 
     def __exit__(self, kind: object, *_: object) -> None:
         self._pool.shutdown()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline._protocol.errors import UsageError
+from paceline._worker.context import Batch
 from paceline._worker.meter import weight_of
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -17,7 +18,7 @@ DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Stepper:
-    """It has a `state_dict`, so that the scale of fp16 travels with checkpoints."""
+    """Runs `fit`'s steps. Its `state_dict` takes the loss scale of fp16 into checkpoints."""
 
     def __init__(self, precision: Precision, clip: float | None) -> None:
         self._dtype = DTYPES[precision]
@@ -30,7 +31,7 @@ class Stepper:
     def bind(
         self, model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device, group: int
     ) -> None:
-        """The device is known only once there is a `Run`, and that needs this object first."""
+        """Finish setting up. Only a `Run` knows the device, and it needs this object first."""
         self._model, self._optimizers, self._device, self._group = model, optimizers, device, group
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
 
@@ -49,10 +50,10 @@ class Stepper:
             return result
         return {"loss": getattr(result, "loss", result)}
 
-    def train(self, step: Step, batch: Any, samples: int, *, last: bool) -> Mapping[str, Any]:
-        """`last` says that this batch ends its group."""
-        values = self.call(step, batch)
-        loss, weight = values.get("loss"), samples
+    def train(self, step: Step, batch: Batch) -> Mapping[str, Any]:
+        """Do a batch's forward and backward pass, and the update if it ends its group."""
+        values = self.call(step, batch.data)
+        loss, weight = values.get("loss"), batch.samples
         if type(loss) is tuple and len(loss) == 2:
             loss, weight = loss[0], weight_of("loss", loss[1])  # type: ignore[assignment]
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
@@ -64,7 +65,7 @@ class Stepper:
             loss = loss * self._share_of(weight)
         if isinstance(weight, Tensor) or weight:
             self._scaler.scale(loss).backward()
-        if last:
+        if batch.should_step:
             self._update()
         return values
 

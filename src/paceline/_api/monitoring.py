@@ -20,6 +20,8 @@ _MAX_METADATA_DEPTH = 4
 
 
 class Monitoring(abc.ABC):
+    """The methods that `Run` and `Monitor` share."""
+
     def __init__(self, rollup: Mapping[str, Rollup] | None) -> None:
         self._rollups = _checked(rollup)
         self._metadata_names: set[str] = set()

@@ -1,4 +1,4 @@
-"""The checkpoint format. docs/checkpoints.md describes it, and every release must read it.
+"""The checkpoint format, which every later release must read. See docs/reference/checkpoints.md.
 
 checkpoints/000000042-epoch/
     model.safetensors      the bare module's state_dict
@@ -38,6 +38,8 @@ _PARTS = ("weights", "optimizers", "schedule", "state", "module_state", "random"
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """What `checkpoint.json` holds."""
+
     format: int
     reason: SaveReason
     spec: TrainingSpec = msgspec.field(name="recipe")
@@ -66,7 +68,7 @@ def snapshot(
     parts: dict[str, Any],
     model: dict[str, Tensor],
 ) -> Snapshot:
-    """A tensor of `parts` that is also in `model` is stored once."""
+    """Copy a checkpoint to host memory. A tensor of both `parts` and `model` is stored once."""
 
     def identity(tensor: Tensor) -> object:
         return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -102,7 +104,7 @@ def write(snapshot: Snapshot, folder: Path, keep: int) -> Path:
 
 
 def read(path: Path, device: torch.device) -> tuple[Manifest, dict[str, Any]]:
-    """Raises `Damaged`, or `UsageError` for a format from a later release."""
+    """Load a checkpoint. Raises `Damaged`, or `UsageError` for a later release's format."""
     with _checked(path):
         manifest = _parse(path)
         model, training = load_file(path / MODEL), load_file(path / TRAINING)
@@ -148,7 +150,7 @@ def _checked(path: Path) -> Iterator[None]:
 
 
 def _from_format_1(manifest: Manifest, parts: dict[str, Any]) -> tuple[Manifest, dict[str, Any]]:
-    """There, all workers have one batch size, and an epoch is a whole lap of known size."""
+    """Migrate format 1, where all workers have one batch size and an epoch is a whole pass."""
     effective_batch, size = manifest.spec.effective_batch, manifest.spec.data.size
     progress = replace(manifest.progress, effective_batch=effective_batch, size=size)
     schedule = parts["schedule"] | {

@@ -1,54 +1,61 @@
-"""Finds the checkpoint to go on from, and loads it."""
+"""Finds and loads checkpoints: the newest sound one for a resume, and the best for `fit`."""
 
+import contextlib
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
+from torch import nn
 
 from paceline._checkpoint import formats
-from paceline._checkpoint.storage import Store
+from paceline._checkpoint.storage import Storage
 from paceline._data import randomness
 from paceline._protocol import run_length
-from paceline._protocol.errors import UsageError
+from paceline._protocol.errors import RunFailed, UsageError
 from paceline._protocol.job import Job, spec_differences
 from paceline._protocol.progress import Progress
+from paceline._protocol.sums import Metrics
 from paceline._run_folder.checkpoints import Damaged
 from paceline._state.replica import Replica
+from paceline._state.tensors import bare_name
 
 
 @dataclass(frozen=True)
-class Findings:
+class ResumeReport:
+    """What the user should be told of the search for a checkpoint."""
+
     notes: tuple[str, ...] = ()
     damage: tuple[str, ...] = ()
 
 
-def resume(replica: Replica, job: Job, store: Store) -> Findings:
+def resume(replica: Replica, job: Job, storage: Storage) -> ResumeReport:
     """Load the newest sound checkpoint, if there is one."""
     damage = []
-    for path in store.checkpoints(job.dir) if job.dir else ():
+    for path in storage.checkpoints(job.dir) if job.dir else ():
         try:
-            with store.at_hand(path) as files:
-                manifest, parts = formats.read(files, replica.weights.device)
+            with storage.local_copy(path) as files:
+                manifest, parts = formats.read(files, replica.store.device)
         except Damaged as error:
             damage.append(f"checkpoint {path} is damaged: {error}")
             continue
         _check_same_job(job, manifest, path)
-        replica.weights.check_fits(parts["weights"], f"the checkpoint {path}")
+        replica.store.check_fits(parts["weights"], f"the checkpoint {path}")
         replica.load(parts)
-        randomness.load(parts["random"], replica.weights.device)
+        randomness.load(parts["random"], replica.store.device)
         progress = replica.progress = _reopened(manifest.progress, job)
         closed = progress.epoch + (progress.stage in ("closing", "done"))
         replica.history = manifest.history[:closed]
         where = f"in epoch {progress.epoch + 1}" if progress.stage != "done" else "at its end"
         notes = [f"resuming {where}, at step {progress.step:,}, from {path}"]
-        if replica.schedule.prefer_the_scripts(parts["schedule"]):
+        if replica.schedule.restart_if_changed(parts["schedule"]):
             notes.append("the script's learning rates or schedule have changed, and now apply")
         if manifest.spec.data.order != job.spec.data.order and progress.used:
             notes.append(
                 "the sampler draws another order than before, so the rest of this pass may miss "
                 "or repeat samples; seed it to avoid that"
             )
-        return Findings(
+        return ResumeReport(
             notes=tuple(notes),
             damage=tuple(f"{text}; falling back to {path.name}" for text in damage),
         )
@@ -56,7 +63,33 @@ def resume(replica: Replica, job: Job, store: Store) -> Findings:
         raise UsageError(
             f"{'; '.join(damage)}. No sound one is left; to start afresh, choose another folder"
         )
-    return Findings(notes=("there is no checkpoint to resume from, so the run starts fresh",))
+    return ResumeReport(notes=("there is no checkpoint to resume from, so the run starts fresh",))
+
+
+def best_history(storage: Storage, folder: Path | None) -> tuple[Metrics, ...]:
+    """The history in the best checkpoint. A damaged one has none, so any epoch replaces it."""
+    if path := _find_best(storage, folder):
+        with contextlib.suppress(Damaged), storage.local_copy(path) as files:
+            return formats.read_manifest(files).history
+    return ()
+
+
+def load_best(storage: Storage, folder: Path | None, model: nn.Module) -> None:
+    """Put the best checkpoint's weights in the module."""
+    if (path := _find_best(storage, folder)) is None:
+        warnings.warn("no best checkpoint was written, so the last weights stay", stacklevel=3)
+        return
+    try:
+        with storage.local_copy(path) as files:
+            saved = formats.read_model(files)
+    except Damaged as error:
+        raise RunFailed(f"the best checkpoint, {path}, is damaged: {error}") from None
+    keys = {bare_name(key): key for key in model.state_dict()}
+    model.load_state_dict({keys.get(key, key): saved[key] for key in saved}, strict=False)
+
+
+def _find_best(storage: Storage, folder: Path | None) -> Path | None:
+    return next((p for p in storage.checkpoints(str(folder)) if p.name.endswith("-best")), None)
 
 
 def _check_same_job(job: Job, manifest: formats.Manifest, path: Path) -> None:

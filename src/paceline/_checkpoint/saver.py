@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from paceline._checkpoint import formats
-from paceline._checkpoint.storage import Store
+from paceline._checkpoint.storage import Storage
 from paceline._data import randomness
 from paceline._protocol.errors import RunFailed
 from paceline._protocol.job import Job
@@ -19,16 +19,19 @@ from paceline._state.replica import Replica
 
 
 class Saver:
-    """One write runs at a time. A checkpoint that still waits for its turn gives way to a newer
-    one, so a slow disk costs neither training time nor more than two copies in memory."""
+    """Snapshots the committed state when the coordinator asks, and reports how the write went.
+
+    One write runs at a time. A checkpoint that still waits for its turn gives way to a newer one,
+    so a slow disk costs neither training time nor more than two copies in memory.
+    """
 
     def __init__(
-        self, replica: Replica, job: Job, store: Store, answer: Callable[[Saved], None]
+        self, replica: Replica, job: Job, storage: Storage, answer: Callable[[Saved], None]
     ) -> None:
         self.folder: Path | None = None
         self._replica = replica
         self._job = job
-        self._store = store
+        self._storage = storage
         self._answer = answer
         self._lock = threading.Lock()
         self._next: tuple[Save, formats.Snapshot] | None = None
@@ -54,9 +57,9 @@ class Saver:
                 self._writer.start()
 
     def save_now(self, reason: SaveReason) -> Saved:
-        """Without a coordinator, and so on this host."""
+        """Write at once and on this host, for a worker that has lost its coordinator."""
         assert self.folder is not None
-        save, folder = Save(0, reason), self._store.refuge(self.folder)
+        save, folder = Save(0, reason), self._storage.rescue_folder(self.folder)
         round_ = self._replica.progress.round
         try:
             formats.write(self._snapshot(reason), folder, self._job.settings.keep_checkpoints)
@@ -64,11 +67,11 @@ class Saver:
             return self._outcome(save, round_, error, folder)
         return self._outcome(save, round_, None, folder)
 
-    def save_best(self, history: tuple[Metrics, ...]) -> Saved:
-        """Before the script goes on: it must not give way to a newer one, which may be worse."""
+    def save_best(self, history: tuple[Metrics, ...]) -> None:
+        """Write the best epoch's checkpoint at once, so that no newer one can displace it."""
         save, snapshot = Save(0, "best"), self._snapshot("best")
         manifest = msgspec.structs.replace(snapshot.manifest, history=history)
-        return self._write(save, dataclasses.replace(snapshot, manifest=manifest))
+        self._answer(self._write(save, dataclasses.replace(snapshot, manifest=manifest)))
 
     def wait(self, timeout_s: float) -> None:
         if writer := self._writer:
@@ -76,14 +79,14 @@ class Saver:
 
     def _snapshot(self, reason: SaveReason) -> formats.Snapshot:
         replica = self._replica
-        with replica.held_still():
+        with replica.locked():
             if not replica.progress.commit:  # A joiner that crashed with its first one unread.
                 raise RunFailed("it has not taken in the run's model")
-            parts = replica.export() | {"random": randomness.export(replica.weights.device)}
+            parts = replica.export() | {"random": randomness.export(replica.store.device)}
             values = parts["weights"]["values"]
             model = {
                 key: values[source] if isinstance(source, str) else source
-                for key, source in replica.weights.state_dict_keys().items()
+                for key, source in replica.store.state_dict_keys().items()
             }
             spec = self._job.spec
             return formats.snapshot(reason, spec, replica.progress, replica.history, parts, model)
@@ -101,7 +104,7 @@ class Saver:
         assert self.folder is not None
         round_ = snapshot.manifest.progress.round
         try:
-            self._store.write(snapshot, self.folder, self._job.settings.keep_checkpoints)
+            self._storage.write(snapshot, self.folder, self._job.settings.keep_checkpoints)
         except Exception as error:
             return self._outcome(save, round_, error)
         return self._outcome(save, round_, None)

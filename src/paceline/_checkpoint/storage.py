@@ -11,7 +11,9 @@ from paceline._run_folder.folder import checkpoints_in, newest_run
 from paceline._transport.checkpoint_client import CheckpointClient
 
 
-class Nearby:
+class LocalStorage:
+    """The run folder on this host's disk."""
+
     def __init__(self, home: Path, *scripts: str) -> None:
         """A default folder is looked for under each of these names in turn."""
         self._home = home
@@ -27,22 +29,22 @@ class Nearby:
         return [path for _, path in checkpoints_in(Path(folder))]
 
     @contextlib.contextmanager
-    def at_hand(self, path: Path) -> Iterator[Path]:
+    def local_copy(self, path: Path) -> Iterator[Path]:
         yield path
 
     def write(self, snapshot: formats.Snapshot, folder: Path, keep: int) -> None:
         formats.write(snapshot, folder, keep)
 
-    def refuge(self, folder: Path) -> Path:
+    def rescue_folder(self, folder: Path) -> Path:
         """Where to save when the coordinator cannot be reached."""
         return folder
 
 
-class Distant:
-    """Paths are the coordinator's. Files pass through `spool` on this host."""
+class RemoteStorage:
+    """The run folder on the coordinator's host. Files pass through `spool` on this one."""
 
-    def __init__(self, courier: CheckpointClient, home: Path, spool: str | None) -> None:
-        self._courier = courier
+    def __init__(self, client: CheckpointClient, home: Path, spool: str | None) -> None:
+        self._client = client
         self._home = home
         self._spool = spool
 
@@ -50,17 +52,17 @@ class Distant:
         if not asked and not resume:
             return None
         with _needed("look for the run folder"):
-            return self._courier.lookup(asked).folder
+            return self._client.lookup(asked).folder
 
     def checkpoints(self, folder: str) -> list[Path]:
         with _needed(f"list the checkpoints in {folder}"):
-            return list(map(Path, self._courier.lookup(folder).checkpoints))
+            return list(map(Path, self._client.lookup(folder).checkpoints))
 
     @contextlib.contextmanager
-    def at_hand(self, path: Path) -> Iterator[Path]:
+    def local_copy(self, path: Path) -> Iterator[Path]:
         with self._scratch() as scratch:
             with _needed(f"fetch the checkpoint {path}"):
-                self._courier.fetch(str(path), Path(scratch))
+                self._client.fetch(str(path), Path(scratch))
             yield Path(scratch)
 
     def write(self, snapshot: formats.Snapshot, folder: Path, keep: int) -> None:
@@ -71,21 +73,21 @@ class Distant:
             except OSError as error:
                 why = f"{error.strerror or error}, in {scratch} on the way there (see TMPDIR)"
                 raise OSError(why) from None
-            self._courier.deposit(Path(scratch), manifest.progress.round, manifest.reason, keep)
+            self._client.deposit(Path(scratch), manifest.progress.round, manifest.reason, keep)
 
-    def refuge(self, folder: Path) -> Path:
+    def rescue_folder(self, folder: Path) -> Path:
         return self._home / "runs" / f"{folder.name}-rescued"
 
     def _scratch(self) -> "tempfile.TemporaryDirectory[str]":
         return tempfile.TemporaryDirectory(prefix="paceline-", dir=self._spool)
 
 
-Store = Nearby | Distant
+Storage = LocalStorage | RemoteStorage
 
 
 @contextlib.contextmanager
 def _needed(what: str) -> Iterator[None]:
-    """Going on without it would start afresh, or from an older checkpoint."""
+    """Fail the run on an `OSError`, since going on would lose the newest checkpoint."""
     try:
         yield
     except OSError as error:

@@ -39,6 +39,11 @@ class PeerError(PacelineError):
     """The other end of a link broke the protocol."""
 
 
+def headline(error: BaseException) -> str:
+    """The first line of an error's message, cut to a length that suits an alert."""
+    return str(error).strip().partition("\n")[0][:500]
+
+
 def signal_status(signum: int) -> int:
     """The exit status after an interrupt."""
     return _SIGNAL_STATUS + signum

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -192,25 +192,35 @@ _OF_PACING = (
     "speed_hints",
     "shares",
 )
+_CUSTOM = "your own"
 _WORDS = {"on": "true", "yes": "true", "off": "false", "no": "false"}
 
 
 def parse_settings(given: Mapping[str, object]) -> Settings:
-    """Check settings as the user gave them: Python values, or the text of flags."""
+    """Check settings as the user gave them: Python values, or the text of flags.
+
+    The script's own outer optimizer and guards are code, which stays out of the result.
+    """
     values = {name: _parse(name, value) for name, value in given.items()}
-    _refuse_contradictions({name: value for name, value in values.items() if value is not None})
-    if values.get("policy") == "sync":
-        values["outer"] = "average"
-    return Settings(**values)  # type: ignore[arg-type]
+    values = {name: value for name, value in values.items() if value is not None}
+    _POLICY_RULES[values.get("policy", "cadence")](values)
+    _refuse_contradictions(values)
+    if values.get("outer") == _CUSTOM:
+        del values["outer"]
+    return Settings(**values)
 
 
-def _parse(name: str, given: object) -> object:
+def _parse(name: str, given: object) -> Any:
     if name not in SETTINGS:
         near = difflib.get_close_matches(name, SETTINGS, n=1)
         hint = f"did you mean {near[0]}?" if near else f"the settings are {', '.join(SETTINGS)}"
         raise UsageError(f"unknown setting {name!r}; {hint}")
     value = given
-    if isinstance(value, str):
+    if name == "outer" and callable(value):
+        return _CUSTOM
+    if name == "guards" and (callable(value) or isinstance(value, list | tuple)):
+        value = [each for each in ([value] if callable(value) else value) if not callable(each)]
+    elif isinstance(value, str):
         text = value.strip().lower()
         if name in ("speed_hints", "shares"):
             value = [_number(part) for part in text.split(",")]
@@ -234,32 +244,39 @@ def _number(text: str) -> object:
     return text
 
 
-def _refuse_contradictions(values: Mapping[str, object]) -> None:
-    if values.get("policy") == "sync":
-        for name in (*_OF_PACING, "outer_lr", "outer_momentum"):
-            if name in values:
-                raise UsageError(
-                    f"{name} has no meaning with policy sync, where every worker does one step "
-                    "a round; drop one of them"
-                )
-        if (outer := values.get("outer", "average")) != "average":
-            raise UsageError(f"policy sync takes a plain average, so outer cannot be {outer}")
-    _refuse_misfits_of_async(values)
-    if values.get("outer") == "average" and {"outer_lr", "outer_momentum"} & values.keys():
-        raise UsageError("outer average has no rate and no momentum; choose another, or drop them")
+def _refuse_contradictions(values: Mapping[str, Any]) -> None:
+    for name in sorted(values.keys() & {"outer_lr", "outer_momentum"}):
+        if values.get("outer") == _CUSTOM:
+            raise UsageError(f"{name} has no meaning with an outer optimizer of your own")
+        if values.get("outer") == "average":
+            raise UsageError(
+                "outer average has no rate and no momentum; choose another, or drop them"
+            )
     if values.get("backend") == "nccl" and values.get("compression", "none") != "none":
         raise UsageError("compression works in host memory, so it needs backend gloo, hub or auto")
-    if "shares" in values:
-        for name in ("max_lead", "speed_hints"):
-            if name in values:
-                raise UsageError(f"shares fixes the split of work, so {name} has no meaning")
+    for name in ("max_lead", "speed_hints"):
+        if name in values and "shares" in values:
+            raise UsageError(f"shares fixes the split of work, so {name} has no meaning")
 
 
-def _refuse_misfits_of_async(values: Mapping[str, object]) -> None:
-    if values.get("policy") != "async":
-        if "blend" in values:
-            raise UsageError("blend has a meaning only with policy async")
-        return
+def _cadence_rules(values: dict[str, Any]) -> None:
+    if "blend" in values:
+        raise UsageError("blend has a meaning only with policy async")
+
+
+def _sync_rules(values: dict[str, Any]) -> None:
+    for name in (*_OF_PACING, "outer_lr", "outer_momentum"):
+        if name in values:
+            raise UsageError(
+                f"{name} has no meaning with policy sync, where every worker does one step a "
+                "round; drop one of them"
+            )
+    if (outer := values.setdefault("outer", "average")) != "average":
+        raise UsageError(f"policy sync takes a plain average, so outer cannot be {outer}")
+    _cadence_rules(values)
+
+
+def _async_rules(values: dict[str, Any]) -> None:
     for name in ("max_lead", "shares"):
         if name in values:
             raise UsageError(f"{name} asks workers to wait for each other, and policy async not to")
@@ -268,3 +285,7 @@ def _refuse_misfits_of_async(values: Mapping[str, object]) -> None:
             "policy async cannot use backend nccl, whose kernels would wait for peers on the GPU "
             "that is training; use backend gloo, hub or auto"
         )
+
+
+# Each refuses the settings that its policy cannot honour, and fills in those that it implies.
+_POLICY_RULES = {"cadence": _cadence_rules, "sync": _sync_rules, "async": _async_rules}

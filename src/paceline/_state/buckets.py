@@ -7,33 +7,70 @@ such as `add_(v, alpha=mu)`, rounds differently from one CPU to the next.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from paceline._protocol.errors import UsageError
 from paceline._protocol.messages import OuterStep
-from paceline._state.blocks import Block, blocks
 from paceline._state.custom import Outer
-from paceline._state.slots import MERGE_DTYPES, Slot, is_finite, same_bits
+from paceline._state.tensors import MERGE_DTYPES, TensorRef, is_finite, same_bits
 from paceline._trees import as_bytes, checksum
 
 VELOCITY = "velocity"
+_BLOCK_VALUES = 2**19
+
+
+@dataclass
+class Block:
+    """A stretch of a bucket that is small enough to stay in a CPU's cache.
+
+    Merging makes a dozen passes over four model-sized arrays. Done block by block, only the first
+    pass over each goes to memory. The arithmetic is elementwise, so the cut changes no bit.
+    """
+
+    start: int
+    end: int
+    local: list[Tensor] = field(default_factory=list)  # The module's values in that stretch.
+
+    def of(self, flat: Tensor) -> Tensor:
+        return flat[self.start : self.end]
+
+    def parts_of(self, flat: Tensor) -> list[Tensor]:
+        """Views that line up with `local`."""
+        parts = self.of(flat).split([tensor.numel() for tensor in self.local])
+        return [part.view(tensor.shape) for part, tensor in zip(parts, self.local, strict=True)]
+
+
+def blocks(local: Sequence[Tensor]) -> Iterator[Block]:
+    """Cut tensors into blocks. On a GPU there is one, because there it is launches that cost."""
+    block = Block(0, 0)
+    for tensor in local:
+        cuttable = tensor.is_cpu and tensor.numel() > _BLOCK_VALUES and tensor.is_contiguous()
+        for piece in tensor.view(-1).split(_BLOCK_VALUES) if cuttable else (tensor,):
+            if piece.is_cpu and block.end - block.start >= _BLOCK_VALUES:
+                yield block
+                block = Block(block.end, block.end)
+            block.local.append(piece)
+            block.end += piece.numel()
+    if block.local:
+        yield block
 
 
 class Bucket:
-    """The parameters that train and merge in one precision, in flat buffers.
+    """The committed copy of the parameters that train and merge in one precision, kept flat.
 
-    `committed` keeps that precision. For bf16 and fp16 it is thus a master copy, in which changes
-    too small for the parameter's own type add up.
+    For bf16 and fp16 it is an fp32 master copy, in which changes too small for the parameter's own
+    type add up.
     """
 
     def __init__(
-        self, slots: Sequence[Slot], dtype: torch.dtype, device: torch.device, *, momentum: bool
+        self, refs: Sequence[TensorRef], dtype: torch.dtype, device: torch.device, *, momentum: bool
     ) -> None:
-        self.slots = slots
+        self.refs = refs
         self._momentum = momentum
-        self._shapes = [slot.values.shape for slot in slots]
+        self._shapes = [ref.values.shape for ref in refs]
         self.size = sum(shape.numel() for shape in self._shapes)
         self.committed = torch.empty(self.size, dtype=dtype, device=device)
         self.views = self.split(self.committed)
@@ -47,24 +84,25 @@ class Bucket:
 
     def take(self) -> None:
         """Commit the module's values as they are."""
-        for slot, view in zip(self.slots, self.views, strict=True):
-            view.copy_(slot.values)
+        for ref, view in zip(self.refs, self.views, strict=True):
+            view.copy_(ref.values)
         self.state = {}
 
     def restore(self) -> None:
-        for slot, view in zip(self.slots, self.views, strict=True):
-            slot.values.copy_(view)
+        for ref, view in zip(self.refs, self.views, strict=True):
+            ref.values.copy_(view)
 
     def differs(self) -> bool:
-        pairs = ((slot.values, view) for slot, view in zip(self.slots, self.views, strict=True))
+        pairs = ((ref.values, view) for ref, view in zip(self.refs, self.views, strict=True))
         return not all(same_bits(local, view.to(local.dtype)) for local, view in pairs)
 
-    def non_finite(self) -> Slot | None:
-        """A length is far quicker to find, and is finite unless a value is not, or is huge."""
+    def non_finite(self) -> TensorRef | None:
+        """The first tensor with a NaN or an infinity, if there is one."""
         dtype = self.committed.dtype
+        # A length is far quicker to find, and is finite unless a value is not, or is huge.
         if math.isfinite(sum(_squares(block.local, dtype) for block in self._blocks())):
             return None
-        return next((slot for slot in self.slots if not is_finite(slot.values)), None)
+        return next((ref for ref in self.refs if not is_finite(ref.values)), None)
 
     def contribution(self, weight: float, extra: int) -> Tensor:
         """`weight * (local - committed)`, with room for `extra` more values after it."""
@@ -116,7 +154,7 @@ class Bucket:
         return distance, length
 
     def _apply_own(self, own: Outer, workers: float) -> tuple[float, float]:
-        local = [slot.values for slot in self.slots]
+        local = [ref.values for ref in self.refs]
         torch._foreach_sub_(local, self.split(self._scratch))
         squares = _take_distance(local, self.views), _square(self.committed)
         self._take_own_step(own, self._scratch[: self.size], workers)
@@ -141,17 +179,17 @@ class Bucket:
             raise UsageError("the outer optimizer made the weights NaN or infinite")
 
     def _blocks(self) -> Iterator[Block]:
-        return blocks([slot.values for slot in self.slots])
+        return blocks([ref.values for ref in self.refs])
 
 
-class Passive:
-    """A buffer or a frozen parameter. It travels only in rounds in which some worker changed it."""
+class UntrainedCopy:
+    """The committed copy of a buffer or frozen parameter. It is sent only when it changes."""
 
-    def __init__(self, slot: Slot, values: Tensor, device: torch.device) -> None:
-        self.slot = slot
+    def __init__(self, ref: TensorRef, values: Tensor, device: torch.device) -> None:
+        self.ref = ref
         self.committed = torch.empty(values.shape, dtype=values.dtype, device=device).copy_(values)
         self.averaged = self.committed.dtype in MERGE_DTYPES
-        # A value that cannot be averaged rides in the sum as its bytes, one to a float, with
+        # A value that cannot be averaged joins the sum as its bytes, one to a float, with
         # zeros from all workers but one. That spares a second collective in every round.
         self.merge_dtype = MERGE_DTYPES.get(self.committed.dtype, torch.float32)
         self.size = self.committed.numel() if self.averaged else self.committed.nbytes
@@ -196,7 +234,7 @@ class Passive:
         self._changed()
 
     def _local(self) -> Tensor:
-        return self.committed if self.slot.cache and not self.slot.intact else self.slot.values
+        return self.committed if self.ref.cache and not self.ref.intact else self.ref.values
 
     def _base(self) -> Tensor:
         """A change from infinity has no size, so such elements are measured from zero."""
@@ -208,7 +246,7 @@ class Passive:
 
 
 def _take_distance(local: list[Tensor], views: list[Tensor]) -> float:
-    """Squared. The local values are about to be replaced, so they can hold the difference."""
+    """The squared distance. It overwrites `local`, which is about to be replaced anyway."""
     torch._foreach_sub_(local, views)
     return _squares(local, views[0].dtype)
 
@@ -220,7 +258,7 @@ def _squares(tensors: list[Tensor], dtype: torch.dtype) -> float:
 
 
 def _square(flat: Tensor) -> float:
-    """`dot` is the fastest way, but on CUDA it takes fewer than 2**31 elements."""
+    """The squared length. `dot` is fastest, but on CUDA takes fewer than 2**31 elements."""
     return sum(float(torch.dot(part, part)) for part in flat.split(2**30))
 
 

@@ -18,6 +18,8 @@ _DRIFTS_KEPT = 32
 
 @dataclass
 class CustomCode:
+    """The functions that a script gave as `outer` and `guards`."""
+
     outer: Outer | None = None
     guards: Sequence[Guard] = ()
     _drifts: deque[float] = field(default_factory=lambda: deque(maxlen=_DRIFTS_KEPT))
@@ -43,21 +45,8 @@ class CustomCode:
         return min((float(s) for s in limits if s is not None and s < math.inf), default=None)
 
 
-def split_off(
-    keywords: Mapping[str, object], flags: Mapping[str, str]
-) -> tuple[dict[str, object], CustomCode]:
-    """The settings that are plain values, and the rest. A flag wins over either."""
-    plain, own = {**keywords, **flags}, CustomCode()
-    if callable(outer := plain.get("outer")):
-        for name in ("outer_lr", "outer_momentum"):
-            if plain.get(name) is not None:
-                raise UsageError(f"{name} has no meaning with an outer optimizer of your own")
-        if plain.get("policy") == "sync":
-            raise UsageError("policy sync takes a plain average, so outer cannot be your own")
-        plain["outer"], own.outer = "momentum", outer
-    guards = plain.get("guards")
-    listed = [guards] if callable(guards) else guards
-    if isinstance(listed, list | tuple):
-        own.guards = [guard for guard in listed if callable(guard)]
-        plain["guards"] = [guard for guard in listed if not callable(guard)]
-    return plain, own
+def custom_code(settings: Mapping[str, object]) -> CustomCode:
+    """The functions among the settings, which `parse_settings` passes over."""
+    outer, guards = settings.get("outer"), settings.get("guards")
+    listed = guards if isinstance(guards, list | tuple) else [guards]
+    return CustomCode(outer if callable(outer) else None, [g for g in listed if callable(g)])

@@ -1,7 +1,8 @@
-"""The script's own optimizers: copying their state, and mending it."""
+"""The script's own optimizers: saving, loading and repairing their state."""
 
+import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,20 +11,34 @@ from torch.optim import Optimizer
 
 from paceline._introspection import restore_param_group
 from paceline._protocol.errors import UsageError
-from paceline._state.slots import bare_name, is_finite
+from paceline._state.tensors import bare_name, is_finite
 
 Options = list[list[dict[str, Any]]]  # For each optimizer and group, all but its parameters.
 
 
 class Optimizers:
+    """All of a script's optimizers, with their parameters known by name."""
+
     def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module) -> None:
         self.all = optimizers
+        self.steps = 0  # Of any of them, within `counting_steps`.
         self._model = model
         self.check_ownership()
 
     def check_ownership(self) -> None:
+        """Raise `UsageError` if one trains a tensor that is not the model's."""
         for optimizer in self.all:
             self._names(optimizer)
+
+    @contextlib.contextmanager
+    def counting_steps(self) -> Iterator[None]:
+        def count(*_: object) -> None:
+            self.steps += 1
+
+        with contextlib.ExitStack() as hooks:
+            for optimizer in self.all:
+                hooks.enter_context(optimizer.register_step_post_hook(count))
+            yield
 
     def parameter_ids(self) -> set[int]:
         return {id(p) for each in self.all for group in each.param_groups for p in group["params"]}
@@ -35,7 +50,7 @@ class Optimizers:
                 _load_in_place(optimizer, optimizer.state_dict())
 
     def largest_lr(self) -> float | None:
-        """None for a rate that is a tensor, which may be on a GPU."""
+        """The largest learning rate. One that is a tensor may be on a GPU, and is left out."""
         rates = (group.get("lr") for optimizer in self.all for group in optimizer.param_groups)
         return max((float(lr) for lr in rates if isinstance(lr, int | float)), default=None)
 

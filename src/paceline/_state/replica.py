@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -10,73 +11,68 @@ from torch import nn
 from paceline import _trees
 from paceline._protocol.errors import RunFailed
 from paceline._protocol.messages import Commit
-from paceline._protocol.progress import Progress, SyncPoint
+from paceline._protocol.progress import Progress
 from paceline._protocol.sums import Metrics
 from paceline._state.custom import CustomCode
 from paceline._state.optimizers import Optimizers
+from paceline._state.overlap import OverlapSnapshot
 from paceline._state.schedule import Schedule
-from paceline._state.slots import bare_name
-from paceline._state.weights import Weights
+from paceline._state.store import CommittedStore
+from paceline._state.tensors import bare_name
 
 
+@dataclass(eq=False, kw_only=True)
 class Replica:
-    def __init__(
-        self,
-        model: nn.Module,
-        weights: Weights,
-        optimizers: Optimizers,
-        schedule: Schedule,
-        state: Mapping[str, Any],
-        progress: Progress,
-        own: CustomCode,
-    ) -> None:
-        self.model = model
-        self.weights = weights
-        self.optimizers = optimizers
-        self.schedule = schedule
-        self.own = own
-        self.progress = progress
-        self.history: tuple[Metrics, ...] = ()
-        self._state = state
-        self._lock = threading.Lock()
-        self._whole = True
+    """The module with its committed store, optimizers, schedulers, `state` and progress."""
+
+    model: nn.Module
+    store: CommittedStore
+    optimizers: Optimizers
+    schedule: Schedule
+    state: Mapping[str, Any]  # The script's own.
+    custom: CustomCode
+    overlap: OverlapSnapshot
+    progress: Progress
+    history: tuple[Metrics, ...] = ()
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _consistent: bool = True
+
+    def begin_overlap(self) -> None:
+        self.overlap.begin(*self.store.changing())
 
     def edited(self) -> bool:
-        return self.weights.edited() or self.schedule.edited()
+        """Whether the script has changed the model or a learning rate since the last commit."""
+        return self.store.edited() or self.schedule.edited()
 
     def state_digest(self) -> int:
         return sum(_trees.digest(part, name) for name, part in self.export(model=False).items())
 
     def drop_window(self) -> None:
-        self.weights.restore()
+        """Roll back the training since the last commit."""
+        self.store.restore()
         self.model.zero_grad()
-        self.optimizers.forget_bad_numbers()
+        self.optimizers.reset_non_finite_state()
 
     def drop_edits(self) -> None:
-        self.weights.restore()
+        self.store.restore()
         self.schedule.restore()
-
-    def drop_repeated_edits(self, before: SyncPoint) -> None:
-        """A script that joins or resumes runs its code from the top. Edits that it made `before`
-        a place which the run has passed were made once already, and would undo training."""
-        if self.progress.place >= before and self.edited():
-            self.drop_edits()
 
     @contextlib.contextmanager
     def committing(self, commit: Commit) -> Iterator[None]:
         """The body brings the weights to this commit. No other thread sees them halfway."""
         with self._lock:
-            self._whole = False
+            self._consistent = False
             yield
             self.progress = commit.progress
             self.history = self.history[: commit.history_from] + commit.history
-            self._whole = True
+            self._consistent = True
             self.schedule.commit(self.progress, self.history)
 
     @contextlib.contextmanager
-    def held_still(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """Keep commits out while another thread reads the committed state."""
         with self._lock:
-            if not self._whole:
+            if not self._consistent:
                 raise RunFailed("an error struck in the middle of a commit")
             yield
 
@@ -84,7 +80,7 @@ class Replica:
         """What was committed, whatever the module holds now. The tensors are not copied."""
         parts: dict[str, Any] = {}
         if model:
-            parts["weights"] = self.weights.export()
+            parts["weights"] = self.store.export()
             parts["optimizers"] = self.optimizers.export()
             parts["schedule"] = self.schedule.export()
         if state:
@@ -96,14 +92,14 @@ class Replica:
 
     def load(self, parts: Mapping[str, Any], *, model: bool = True, state: bool = True) -> None:
         if model:
-            self.weights.load(parts["weights"])
+            self.store.load(parts["weights"])
             self.optimizers.load(parts["optimizers"])
             self.schedule.load(parts["schedule"])
             self.model.zero_grad()
         if state:
             for name, module in self._with_extra_state().items():
                 module.set_extra_state(parts["module_state"][name])
-            for name, holder in self._state.items():
+            for name, holder in self.state.items():
                 if isinstance(holder, dict):
                     holder.clear()
                     holder.update(parts["state"][name])
@@ -121,5 +117,5 @@ class Replica:
     def _export_state(self) -> dict[str, Any]:
         return {
             name: holder if isinstance(holder, dict) else holder.state_dict()
-            for name, holder in sorted(self._state.items())
+            for name, holder in sorted(self.state.items())
         }

@@ -1,8 +1,12 @@
 """Steps the script's schedulers by the cohort's progress, forwards and back."""
 
+import contextlib
 import copy
 import functools
+import json
+import types
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +17,15 @@ from paceline import _trees
 from paceline._protocol.errors import UsageError
 from paceline._protocol.progress import Progress
 from paceline._protocol.sums import Metrics
-from paceline._state.curves import shape_of
 from paceline._state.optimizers import Optimizers, Options
 
-_STEPS_BETWEEN_MARKS = 32
+_STEPS_BETWEEN_SNAPSHOTS = 32
+_RATES = ("base_lrs", "_last_lr", "max_lrs", "min_lrs", "eta_min")
+_SAMPLED_STEPS = sorted({round(1.1**power) for power in range(180)})  # Up to 25 million.
 
 
 @dataclass(frozen=True)
-class _Mark:
+class _Snapshot:
     step: int
     epoch: int
     states: list[dict[str, Any]]
@@ -28,8 +33,10 @@ class _Mark:
 
 
 class Schedule:
-    """Within a window the cohort's step is an estimate, which may overshoot. Many schedulers
-    compute each rate from the last, so going back means loading a mark and stepping on from it.
+    """The script's schedulers, which can be stepped forwards and rolled back.
+
+    Within a window the cohort's step is an estimate, which may overshoot. Many schedulers compute
+    each rate from the last, so going back means loading a snapshot and stepping on from it.
 
     Where batch sizes differ, each script has sized its schedulers in its own steps. They are then
     stepped through the same part of their length, unless they are the very same as the run's.
@@ -46,7 +53,7 @@ class Schedule:
         pass_size: int | None = None,
     ) -> None:
         """`effective_batch` is this script's own. `pass_size` is given if it is certain."""
-        self._own_grain = self._effective_batch = self._run_grain = effective_batch
+        self._own_batch = self._effective_batch = self._run_batch = effective_batch
         self._pass_size = pass_size
         self._all = schedulers
         self._optimizers = optimizers
@@ -56,9 +63,9 @@ class Schedule:
         self._counted = [leaf for each in schedulers for leaf in _with_a_count(each)]
         self._step = self._epoch = 0
         self._counts = self._read_counts()
-        self._marks = [self._mark()]  # The first is the committed one.
-        self._origin = self._marks[0]
-        self._shape = shape_of(schedulers)
+        self._snapshots = [self._snapshot()]  # The first is the committed one.
+        self._origin = self._snapshots[0]
+        self._curve = _curve_digest(schedulers)
 
     def estimate(self, step: int, *, exact: bool = False) -> None:
         """Go forward to where the cohort probably is. An `exact` step needs no way back."""
@@ -68,30 +75,32 @@ class Schedule:
         if self._by_step:
             step = self._in_own_steps(step)
             self._step_to(step)
-            if not exact and step >= self._marks[-1].step + _STEPS_BETWEEN_MARKS:
-                # An estimate is seldom far out, so only the latest few marks are of use.
-                self._marks[1:] = [*self._marks[1:][-15:], self._mark()]
+            if not exact and step >= self._snapshots[-1].step + _STEPS_BETWEEN_SNAPSHOTS:
+                # An estimate is seldom far out, so only the latest few snapshots are of use.
+                self._snapshots[1:] = [*self._snapshots[1:][-15:], self._snapshot()]
 
     def commit(self, progress: Progress, history: Sequence[Metrics]) -> None:
-        self._run_grain = progress.effective_batch
+        self._run_batch = progress.effective_batch
         step = self._in_own_steps(progress.step)
         if step < self._step:
-            self._go_back([m for m in (self._origin, *self._marks) if m.step <= step][-1])
+            self._go_back([m for m in (self._origin, *self._snapshots) if m.step <= step][-1])
         self._step_to(step)
         while self._epoch < progress.epochs_behind:
             for scheduler in self._by_epoch:
                 self._advance_epoch(scheduler, history[: self._epoch + 1])
             self._epoch += 1
         self._counts = self._read_counts()
-        self._marks = [self._mark()]
+        self._snapshots = [self._snapshot()]
 
     def edited(self) -> bool:
         """Whether the script has changed a learning rate or the like since the last commit."""
-        return _trees.digest(self._optimizers.options()) != _trees.digest(self._marks[0].options)
+        return _trees.digest(self._optimizers.options()) != _trees.digest(
+            self._snapshots[0].options
+        )
 
     def restore(self) -> None:
-        self._go_back(self._marks[0])
-        del self._marks[1:]
+        self._go_back(self._snapshots[0])
+        del self._snapshots[1:]
 
     def check_untouched(self) -> None:
         if self._read_counts() != self._counts:
@@ -101,47 +110,52 @@ class Schedule:
             )
 
     def export(self) -> dict[str, Any]:
-        mark = self._marks[0]
+        snapshot = self._snapshots[0]
         return {
-            "step": mark.step,
-            "epoch": mark.epoch,
-            "states": _without_code(mark.states),
-            "options": mark.options,
+            "step": snapshot.step,
+            "epoch": snapshot.epoch,
+            "states": _without_code(snapshot.states),
+            "options": snapshot.options,
             "origin": self._origin_digest,
-            "shape": self._shape,
+            "shape": self._curve,
             "grain": self._effective_batch,
-            "own_grain": self._own_grain,
+            "own_grain": self._own_batch,
         }
 
     def load(self, exported: dict[str, Any]) -> None:
         if self._is_sized_otherwise(exported):
             # It stays on its own curve, and the commit that follows steps it on from there.
-            mark = self._marks[0]
-            usable = self._effective_batch == self._own_grain and mark.epoch <= exported["epoch"]
-            self._marks, self._effective_batch = [mark if usable else self._origin], self._own_grain
+            snapshot = self._snapshots[0]
+            usable = (
+                self._effective_batch == self._own_batch and snapshot.epoch <= exported["epoch"]
+            )
+            self._snapshots, self._effective_batch = (
+                [snapshot if usable else self._origin],
+                self._own_batch,
+            )
         else:
             fields = (exported[key] for key in ("step", "epoch", "states", "options"))
-            self._marks, self._effective_batch = [_Mark(*fields)], exported["grain"]
-        self._go_back(self._marks[0])
+            self._snapshots, self._effective_batch = [_Snapshot(*fields)], exported["grain"]
+        self._go_back(self._snapshots[0])
 
-    def prefer_the_scripts(self, exported: dict[str, Any]) -> bool:
+    def restart_if_changed(self, exported: dict[str, Any]) -> bool:
         """If the script now begins with other rates or schedulers than `exported` did, go back
         to that beginning. The next commit steps on from there. True if it does."""
         if exported["origin"] == self._origin_digest or self._is_sized_otherwise(exported):
             return False
         self._go_back(self._origin)
-        self._marks = [self._mark()]
+        self._snapshots = [self._snapshot()]
         return True
 
     def _is_sized_otherwise(self, exported: dict[str, Any]) -> bool:
-        if not self._by_step or exported["own_grain"] == self._own_grain:
+        if not self._by_step or exported["own_grain"] == self._own_batch:
             return False
         if exported["shape"] is None:  # From a checkpoint of format 1.
             return bool(exported["origin"] != self._origin_digest)
-        return bool(exported["shape"] != self._shape)
+        return bool(exported["shape"] != self._curve)
 
     def _in_own_steps(self, step: int) -> int:
-        ours, runs, size = self._effective_batch, self._run_grain, self._pass_size
+        ours, runs, size = self._effective_batch, self._run_batch, self._pass_size
         if ours == runs or size is None:
             return step * runs // ours
         return step * -(-size // ours) // -(-size // runs)
@@ -150,15 +164,15 @@ class Schedule:
     def _origin_digest(self) -> int:
         return _trees.digest([_without_code(self._origin.states), self._origin.options])
 
-    def _mark(self) -> _Mark:
+    def _snapshot(self) -> _Snapshot:
         states = [copy.deepcopy(scheduler.state_dict()) for scheduler in self._all]
-        return _Mark(self._step, self._epoch, states, self._optimizers.options())
+        return _Snapshot(self._step, self._epoch, states, self._optimizers.options())
 
-    def _go_back(self, mark: _Mark) -> None:
-        for scheduler, state in zip(self._all, mark.states, strict=True):
+    def _go_back(self, snapshot: _Snapshot) -> None:
+        for scheduler, state in zip(self._all, snapshot.states, strict=True):
             scheduler.load_state_dict(copy.deepcopy(state))
-        self._optimizers.set_options(mark.options)
-        self._step, self._epoch = mark.step, mark.epoch
+        self._optimizers.set_options(snapshot.options)
+        self._step, self._epoch = snapshot.step, snapshot.epoch
         self._counts = self._read_counts()
 
     def _step_to(self, step: int) -> None:
@@ -206,7 +220,27 @@ def _with_a_count(scheduler: LRScheduler) -> Iterator[LRScheduler]:
 
 
 def _without_code(value: Any) -> Any:
-    """Functions stay behind. Whoever loads the state has made the same ones."""
+    """A scheduler's state without its functions, which whoever loads it has made too."""
     if type(value) is dict:
         return {key: _without_code(item) for key, item in value.items() if not callable(item)}
     return [_without_code(item) for item in value] if type(value) is list else value
+
+
+def _curve_digest(schedulers: Sequence[LRScheduler]) -> int:
+    """The same for schedulers that follow one curve step for step, at whatever base rate."""
+    return zlib.crc32(json.dumps([list(_features(each)) for each in schedulers]).encode())
+
+
+def _features(scheduler: LRScheduler) -> Iterator[str]:
+    for name, value in sorted(vars(scheduler).items()):
+        for item in value if isinstance(value, list | tuple | dict) else [value]:
+            if isinstance(item, LRScheduler):
+                yield from _features(item)
+            elif isinstance(item, int | float) and name not in _RATES:
+                yield f"{name}={item:.6g}"
+    # No state shows the length of a `LambdaLR`. A callable object would have state to disturb.
+    for function in getattr(scheduler, "lr_lambdas", ()):
+        if isinstance(function, types.FunctionType | functools.partial):
+            with contextlib.suppress(Exception):  # It may fail past its end.
+                for step in _SAMPLED_STEPS:
+                    yield f"{function(step):.4g}"

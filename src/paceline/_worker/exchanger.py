@@ -4,11 +4,10 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
 
-import torch
 from torch import Tensor
 
+from paceline import _device
 from paceline._exchange.compression import Compressor
 from paceline._exchange.distributed import DistributedExchange
 from paceline._exchange.hub import HubExchange
@@ -16,8 +15,8 @@ from paceline._exchange.interface import Abandoned, Exchange, ExchangeError, Unr
 from paceline._protocol import messages as m
 from paceline._protocol.codec import CODECS
 from paceline._protocol.settings import Settings
-from paceline._state import transfer
 from paceline._state.replica import Replica
+from paceline._worker import transfer
 from paceline._worker.environment import Environment
 from paceline._worker.inbox import Inbox
 
@@ -25,36 +24,52 @@ _Apply = Callable[[], None]
 
 
 class Exchanger:
-    """It answers each command with `Prepared` or the reason why not, unless that is moot."""
+    """Runs each `Reduce` and `Transfer`, and answers with `Prepared` or the reason why not."""
 
     def __init__(
         self,
         replica: Replica,
         settings: Settings,
-        seat: Environment,
+        environment: Environment,
         inbox: Inbox,
         send: Callable[[m.ToCoordinator], None],
     ) -> None:
-        self.staged: _Apply | None = None
-        self.drift: float | None = None  # This worker's, in the last round that it applied.
+        self._prepared: _Apply | None = None
+        self._drift: float | None = None
         self._replica = replica
-        self._rank = seat.rank
+        self._rank = environment.rank
         self._inbox = inbox
         self._send = send
         self._direct = DistributedExchange(
-            replica.weights.device,
+            environment.device,
             settings.exchange_timeout,
-            route=seat.route,
+            route=environment.route,
             publish=send,
             superseded=self._superseded,
         )
-        self._hub = HubExchange(seat.attach, self._superseded)
+        self._hub = HubExchange(environment.join_hub, self._superseded)
         codec = CODECS.get(settings.compression)
         self._compressor = Compressor(codec) if codec else None
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None  # From that thread.
-        self._side_stream: torch.cuda.Stream | None = None
         self._given_up = False
+
+    @property
+    def in_background(self) -> bool:
+        return self._thread is not None
+
+    def apply(self) -> None:
+        """The second phase: make the prepared result the committed model."""
+        assert self._prepared is not None
+        self._prepared()
+
+    def discard(self) -> None:
+        self._prepared = None
+
+    def take_drift(self) -> float | None:
+        """This worker's drift in the last round that it applied, once."""
+        drift, self._drift = self._drift, None
+        return drift
 
     def on_publish(self, entry: m.Publish) -> None:
         self._direct.on_publish(entry)
@@ -63,24 +78,24 @@ class Exchanger:
         self._attempt(command, functools.partial(self._transfer, command))
 
     def reduce(self, command: m.Reduce, *, in_background: bool) -> None:
-        """The module has been read when this returns. In the background, `wait` must follow."""
-        weights = self._replica.weights
-        buffers = weights.contribution(command.weight, command.changed, self._rank)
+        """Sum the changes. The module has been read when this returns, even in the background."""
+        store = self._replica.store
+        buffers = store.contribution(command.weight, command.changed, self._rank)
         work = functools.partial(self._reduce, command, buffers)
         if not in_background:
             self._attempt(command, work)
             return
-        if weights.device.type == "cuda":
-            # On a stream of their own, the copies to and from the host do not wait for training.
-            self._side_stream = self._side_stream or torch.cuda.Stream(weights.device)
-            torch.cuda.current_stream(weights.device).synchronize()
+        _device.synchronize(store.device)
         self._thread = threading.Thread(
-            target=self._attempt_aside, args=(command, work), name="paceline-exchange", daemon=True
+            target=self._attempt_in_background,
+            args=(command, work),
+            name="paceline-exchange",
+            daemon=True,
         )
         self._thread.start()
 
     def wait(self) -> None:
-        """Until then the inbox is the thread's to look into."""
+        """Wait for a background exchange, which until then is the inbox's only reader."""
         if self._thread:
             self._thread.join()
         self._thread, error, self._error = None, self._error, None
@@ -100,9 +115,9 @@ class Exchanger:
     def _superseded(self) -> bool:
         return self._given_up or self._inbox.has_command()
 
-    def _attempt_aside(self, command: m.Reduce, work: Callable[[Exchange], _Apply]) -> None:
+    def _attempt_in_background(self, command: m.Reduce, work: Callable[[Exchange], _Apply]) -> None:
         try:
-            with torch.cuda.stream(self._side_stream) if self._side_stream else nullcontext():
+            with _device.exchange_stream(self._replica.store.device):
                 self._attempt(command, work)
         except BaseException as error:
             self._error = error
@@ -110,15 +125,15 @@ class Exchanger:
     def _attempt(
         self, command: m.Reduce | m.Transfer, work: Callable[[Exchange], _Apply | None]
     ) -> None:
-        self.staged = None
+        self._prepared = None
         exchange = self._hub if command.group.backend == "hub" else self._direct
         try:
             if self._superseded():
                 raise Abandoned
             exchange.enter(command.group)
-            self.staged = work(exchange)
+            self._prepared = work(exchange)
         except (Abandoned, ExchangeError) as error:
-            self._replica.weights.drop_scratch()
+            self._replica.store.drop_scratch()
             if isinstance(error, Unreachable):
                 addresses = error.ours, error.theirs
                 self._send(m.PeerUnreachable(command.exchange, error.peer, *addresses, str(error)))
@@ -128,8 +143,8 @@ class Exchanger:
             self._send(m.Prepared(command.exchange))
 
     def _reduce(self, command: m.Reduce, buffers: list[Tensor], exchange: Exchange) -> _Apply:
-        weights, compressor = self._replica.weights, self._compressor
-        if compressor and (size := weights.fp32_size):
+        store, compressor = self._replica.store, self._compressor
+        if compressor and (size := store.fp32_size):
             # What follows the parameters in that buffer must arrive exactly.
             change, buffers = buffers[0][:size], [buffers[0][size:], *buffers[1:]]
             compressor.all_reduce(
@@ -137,14 +152,14 @@ class Exchanger:
                 change,
                 command.group.size,
                 idle=not command.weight,
-                model=weights.generation,
+                model=store.generation,
             )
         for buffer in buffers:
             exchange.all_reduce(buffer)
 
         def apply() -> None:
-            drift = weights.apply(command.step)
-            self.drift = drift if command.weight else None
+            drift = store.apply(command.step)
+            self._drift = drift if command.weight else None
             if compressor:
                 compressor.committed()
 
@@ -153,11 +168,11 @@ class Exchanger:
     def _transfer(self, command: m.Transfer, exchange: Exchange) -> _Apply | None:
         replica, parts = self._replica, {"model": command.model, "state": command.state}
         if command.group.index == command.source:
-            transfer.give(exchange, command.source, replica.export(**parts), replica.weights)
+            transfer.give(exchange, command.source, replica.export(**parts), replica.store)
             return None
-        received = transfer.take(exchange, command.source, replica.weights, model=command.model)
+        received = transfer.take(exchange, command.source, replica.store, model=command.model)
         if command.model:
-            replica.weights.check_fits(received["weights"], "the run")
+            replica.store.check_fits(received["weights"], "the run")
 
         def apply() -> None:
             replica.load(received, **parts)

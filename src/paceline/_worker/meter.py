@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
+from paceline._device import widest_float
 from paceline._protocol.errors import UsageError
 from paceline._protocol.sums import Rollup, Sum, Sums, combine
 
@@ -41,6 +42,8 @@ class _Entry:
 
 
 class Meter:
+    """Sums the values that a script logs, each on its own device, until they are taken."""
+
     def __init__(self, rollups: Mapping[str, Rollup]) -> None:
         """`rollups` may gain names later. Those that it lacks are means."""
         self._rollups = rollups
@@ -103,7 +106,7 @@ class Meter:
 
 
 def weight_of(name: str, given: Any) -> float | Tensor:
-    """One on a GPU stays there unread, and so unchecked."""
+    """Check a value's weight. One on a GPU stays there unread, and so unchecked."""
     if _is_on_a_device(given):
         return _widened(given.detach().reshape(()))
     try:
@@ -120,7 +123,7 @@ def _is_on_a_device(value: object) -> TypeGuard[Tensor]:
 
 
 def _widened(value: Tensor) -> Tensor:
-    return value.to(torch.float32 if value.device.type == "mps" else torch.float64)
+    return value.to(widest_float(value.device))
 
 
 def _as_float(name: str, value: Any) -> float:

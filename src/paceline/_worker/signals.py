@@ -16,7 +16,7 @@ _DEFAULTS: dict[int, Any] = {
 
 
 @contextlib.contextmanager
-def notices(notify: Callable[[int], None]) -> Iterator[None]:
+def handled(notify: Callable[[int], None]) -> Iterator[None]:
     """Call `notify` on the first signal. A later Ctrl-C raises `Interrupted` at once.
 
     A signal that the script already handles or ignores is left to it.

@@ -4,48 +4,47 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paceline._api.launched import launched
-from paceline._api.run import Run
 from paceline._monitor.sinks.log import LogReader
 from paceline._monitor.summary.summary import Summary
 from paceline._protocol.errors import UsageError
 from paceline._protocol.messages import Describe
 from paceline._protocol.records import Ended
 from paceline._protocol.sums import Metrics, Rollup
+from paceline._worker.runtime import WorkerRuntime
 
 
 class Forwarder:
     def __init__(self, rollups: dict[str, Rollup]) -> None:
-        launched.rollups.maps.append(rollups)
+        WorkerRuntime.monitor_rollups.maps.append(rollups)
 
     @property
     def history(self) -> list[Metrics]:
-        return launched.run.history if launched.run else []
+        return WorkerRuntime.launched.driver.history if WorkerRuntime.launched else []
 
     @property
     def speaks(self) -> bool:
-        return launched.run is not None and launched.run.is_primary
+        return WorkerRuntime.launched is not None and WorkerRuntime.launched.is_primary
 
     def log(self, values: Mapping[str, Any]) -> None:
-        self._run().log(values)
+        self._runtime().log(values)
 
     def log_tag(self, values: Mapping[str, Any]) -> None:
-        if launched.run:
-            launched.run._log_tag(values)
+        if WorkerRuntime.launched:
+            WorkerRuntime.launched.log_batch(values)
 
     def end_epoch(self, values: Mapping[str, Any], seconds: float | None) -> None:
         """The coordinator ends and times the epochs, so only the values are left to take."""
-        self._run().log(values)
+        self._runtime().log(values)
 
     def describe(self, told: Describe) -> None:
-        if launched.run:
-            launched.run._describe(told)
+        if WorkerRuntime.launched:
+            WorkerRuntime.launched.describe(told)
         else:
-            launched.told.append(told)
+            WorkerRuntime.early_descriptions.append(told)
 
     @contextlib.contextmanager
     def story(self) -> Iterator[Summary]:
-        folder = self._run()._session.folder
+        folder = self._runtime().saver.folder
         if folder is None or not (log := LogReader(folder)):
             raise UsageError(
                 f"the run's log in {folder} is not on this host; export it there, with "
@@ -56,10 +55,10 @@ class Forwarder:
     def close(self, ended: Ended) -> None:
         """The `Run` tells the coordinator how it ended."""
 
-    def _run(self) -> Run:
-        if launched.run is None:
+    def _runtime(self) -> WorkerRuntime:
+        if WorkerRuntime.launched is None:
             raise UsageError(
                 "under `paceline run`, a Monitor reports through the script's paceline.Run, and "
                 "none has been entered; run a plain loop with python or torchrun"
             )
-        return launched.run
+        return WorkerRuntime.launched

@@ -11,25 +11,25 @@ import torch
 
 from paceline import _trees
 from paceline._exchange.interface import Exchange
-from paceline._state.weights import Weights
+from paceline._state.store import CommittedStore
 
 
-def give(exchange: Exchange, index: int, parts: dict[str, Any], weights: Weights) -> None:
-    digests = weights.passive_digests() if "weights" in parts else {}
+def give(exchange: Exchange, index: int, parts: dict[str, Any], store: CommittedStore) -> None:
+    digests = store.untrained_digests() if "weights" in parts else {}
     _send(exchange, index, {"digests": digests})
     for name in _held_by_all(exchange, dict.fromkeys(digests, False)):
         parts["weights"]["values"][name] = None
     _send(exchange, index, parts)
 
 
-def take(exchange: Exchange, source: int, weights: Weights, *, model: bool) -> dict[str, Any]:
+def take(exchange: Exchange, source: int, store: CommittedStore, *, model: bool) -> dict[str, Any]:
     """`model` says whether this worker is to keep the model, if one comes."""
-    theirs = _receive(exchange, source, weights.device)["digests"]
-    ours = weights.passive_digests() if model else theirs
+    theirs = _receive(exchange, source, store.device)["digests"]
+    ours = store.untrained_digests() if model else theirs
     held = _held_by_all(exchange, {name: ours.get(name) != theirs[name] for name in theirs})
-    parts = _receive(exchange, source, weights.device)
+    parts = _receive(exchange, source, store.device)
     if model:
-        own = weights.passive_values()
+        own = store.untrained_values()
         parts["weights"]["values"] |= {name: own[name] for name in held}
     return parts
 

@@ -19,8 +19,8 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
-    """A place in a module. It is looked up on each use, since a forward pass may rebind it."""
+class TensorRef:
+    """Names a module's tensor. It is looked up on each use, since a forward pass may rebind it."""
 
     name: str
     owner: nn.Module
@@ -56,12 +56,12 @@ class Slot:
         return isinstance(found, Tensor) and (found.dtype, found.shape) == (self.dtype, self.shape)
 
 
-def slots_of(model: nn.Module) -> list[Slot]:
+def tensors_of(model: nn.Module) -> list[TensorRef]:
     """Every parameter and buffer. One that is tied appears once, under its first name."""
-    slots: dict[int, Slot] = {}
+    refs: dict[int, TensorRef] = {}
     for prefix, module in model.named_modules():
         for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is None or id(tensor) in slots:
+            if tensor is None or id(tensor) in refs:
                 continue
             name = bare_name(f"{prefix}.{attribute}" if prefix else attribute)
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -69,16 +69,16 @@ def slots_of(model: nn.Module) -> list[Slot]:
             if tensor.layout != torch.strided or tensor.is_quantized:
                 raise UsageError(f"{name} is sparse or quantised; only dense tensors are merged")
             cache = attribute in module._non_persistent_buffers_set
-            slots[id(tensor)] = Slot(name, module, attribute, tensor.dtype, tensor.shape, cache)
-    return list(slots.values())
+            refs[id(tensor)] = TensorRef(name, module, attribute, tensor.dtype, tensor.shape, cache)
+    return list(refs.values())
 
 
-def cache_slot(model: nn.Module, name: str, like: Tensor) -> Slot:
+def cache_ref(model: nn.Module, name: str, like: Tensor) -> TensorRef:
     """Where a cache that another worker has would be, whether or not this model has it yet."""
     owners = {bare_name(f"{prefix}."): module for prefix, module in model.named_modules()}
     prefix, _, attribute = name.rpartition(".")
     owner = owners.get(f"{prefix}." if prefix else "", model)
-    return Slot(name, owner, attribute, like.dtype, like.shape, cache=True)
+    return TensorRef(name, owner, attribute, like.dtype, like.shape, cache=True)
 
 
 def move(model: nn.Module, device: torch.device) -> None:

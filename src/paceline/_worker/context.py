@@ -1,0 +1,47 @@
+"""What a worker's decision code is given to work with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from paceline._checkpoint.saver import Saver
+    from paceline._data.source import Feed
+    from paceline._device import QueuedSteps
+    from paceline._monitor.telemetry import ActivityTimer
+    from paceline._protocol.job import Job
+    from paceline._protocol.messages import ToCoordinator
+    from paceline._state.replica import Replica
+    from paceline._worker.exchanger import Exchanger
+    from paceline._worker.inbox import Inbox
+    from paceline._worker.meter import Meter
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerContext:
+    """The job, and every object with a tensor, thread, socket or clock in it."""
+
+    job: Job
+    rank: int
+    lookahead: int  # Steps that the loader prefetches from a lease.
+    loader_seed: Callable[[], int]  # For loader processes that start now.
+    now: Callable[[], float]
+    send: Callable[[ToCoordinator], None]
+    inbox: Inbox
+    replica: Replica
+    feed: Feed
+    exchanger: Exchanger
+    saver: Saver
+    meter: Meter  # What the script logs in the batch loop.
+    activity: ActivityTimer
+    queued_steps: QueuedSteps
+
+
+class Batch(NamedTuple):
+    """A batch on the worker's device, with what the step driver knows of it."""
+
+    data: Any
+    samples: int
+    should_step: bool  # It is the last of its optimizer step.

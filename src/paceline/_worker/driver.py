@@ -1,0 +1,172 @@
+"""The step driver: a run as explicit calls, for whatever loop is built on top.
+
+while driver.next_epoch() is not None:
+    while batch := driver.next_batch():
+        ...  # Forward and backward.
+        if batch.should_step:
+            ...  # The optimizer's step.
+            driver.step_done()
+driver.finish()
+"""
+
+from enum import Enum, auto
+
+from paceline._protocol import run_length
+from paceline._protocol.messages import Proceed
+from paceline._protocol.progress import DONE, OVER, START, SyncPoint, closing, opening, training
+from paceline._protocol.sums import Metrics
+from paceline._worker.context import Batch, WorkerContext
+from paceline._worker.session import Release, Session
+from paceline._worker.strategies import strategy_for
+
+
+class Phase(Enum):
+    """Where the script is in its two loops."""
+
+    BEFORE_EPOCHS = auto()
+    BEFORE_BATCHES = auto()
+    IN_BATCHES = auto()
+    LEFT_BATCHES = auto()  # The epoch ends at the script's next call.
+    AFTER_BATCHES = auto()
+    AFTER_EPOCHS = auto()
+
+
+class StepDriver:
+    """Takes the script through the barriers between epochs. Within one, a strategy trains."""
+
+    def __init__(self, context: WorkerContext, session: Session) -> None:
+        self.phase = Phase.BEFORE_EPOCHS
+        self.epoch = -1
+        self.should_step = True  # These two describe the latest batch.
+        self.batch_samples = 0
+        self._context = context
+        self._replica = context.replica
+        self._session = session
+        self._strategy = strategy_for(context, session)
+        self._left_epochs = False  # The run ends at the script's next call.
+        self._metrics: Metrics = {}  # Of the latest epoch, and not yet known to the cohort.
+
+    @property
+    def step(self) -> int:
+        """The cohort's optimizer steps so far. Between commits it may be an estimate."""
+        return self._replica.progress.step + self._strategy.steps_ahead
+
+    @property
+    def fraction_done(self) -> float:
+        job, progress = self._context.job, self._replica.progress
+        return run_length.fraction(job, progress, self._strategy.steps_ahead)
+
+    @property
+    def history(self) -> list[Metrics]:
+        history = [dict(metrics) for metrics in self._replica.history]
+        if history:
+            history[-1] |= self._metrics
+        return history
+
+    @property
+    def sync_point(self) -> SyncPoint:
+        """The last that the script has passed, while it is outside the batch loop."""
+        if self.phase is Phase.BEFORE_EPOCHS:
+            return START
+        if self.phase is Phase.AFTER_EPOCHS:
+            return DONE
+        return (closing if self.phase is Phase.AFTER_BATCHES else opening)(self.epoch)
+
+    @property
+    def follows_an_epoch(self) -> bool:
+        """Whether the script is after a batch loop, and the cohort has not gone on without it."""
+        here = self._replica.progress.place == closing(self.epoch)
+        return here and self.phase is Phase.AFTER_BATCHES
+
+    def epoch_batches(self) -> int | None:
+        """The whole cohort's batches in the present epoch, if that is known."""
+        job, progress = self._context.job, self._replica.progress
+        if progress.epoch < self.epoch:
+            progress = progress.next_epoch()  # The epoch has opened without this worker.
+        size = run_length.epoch_size(job, progress)
+        return size and -(-size // job.spec.data.batch_size)
+
+    def next_epoch(self) -> int | None:
+        """Wait for the cohort's next epoch, and return its index. None once training is done."""
+        if self.phase is Phase.BEFORE_EPOCHS:
+            self._drop_repeated_edits(before=opening(0))
+        release = self._barrier(opening(self.epoch + 1))
+        assert isinstance(release, Proceed)
+        if release.epoch is None:
+            self.phase = Phase.AFTER_EPOCHS
+        else:
+            self.phase, self.epoch = Phase.BEFORE_BATCHES, release.epoch
+        return release.epoch
+
+    def next_batch(self) -> Batch | None:
+        """This worker's next batch, or None at the epoch's end. A commit may come first."""
+        self._context.inbox.touch()
+        if self.phase is Phase.BEFORE_BATCHES:
+            self._drop_repeated_edits(before=training(self.epoch))
+            release = self._session.barrier(training(self.epoch), {})
+            self.phase = Phase.IN_BATCHES
+            self._strategy.begin_epoch(self.epoch, release)
+        if self.phase is not Phase.IN_BATCHES:
+            return None
+        if batch := self._strategy.next_batch():
+            _, self.batch_samples, self.should_step = batch
+        else:
+            self.phase = Phase.AFTER_BATCHES
+        return batch
+
+    def step_done(self) -> None:
+        """The script has dealt with a batch whose `should_step` was true."""
+        self._strategy.step_done()
+
+    def end_epoch(self, *, later: bool = False) -> None:
+        """Leave the batch loop early, which ends the epoch for all workers.
+
+        With `later` that waits for `settle`, and so never happens if the script is crashing.
+        """
+        if self.phase in (Phase.IN_BATCHES, Phase.LEFT_BATCHES):
+            self.phase = Phase.LEFT_BATCHES if later else Phase.AFTER_BATCHES
+            if not later:
+                self._strategy.leave_epoch()
+
+    def end_training(self, *, later: bool = False) -> None:
+        """Leave the epoch loop early, which ends the run for all workers. `later` is as above."""
+        self._left_epochs = True
+        if not later:
+            self.settle()
+
+    def settle(self) -> None:
+        """The script is outside the batch loop, so whatever it has left early now ends."""
+        self.end_epoch()
+        if self._left_epochs:
+            self._left_epochs = False
+            self._session.request_stop()
+            self._barrier(DONE)
+            self.phase = Phase.AFTER_EPOCHS
+
+    def add_epoch_metrics(self, metrics: Metrics) -> None:
+        """Add to the history of the epoch that the script has just finished."""
+        self._metrics |= metrics
+
+    def finish(self) -> None:
+        """Wait until the run is saved and over. If epochs are left, it stops here."""
+        if self.phase is not Phase.AFTER_EPOCHS:
+            self._session.request_stop()
+        self._barrier(OVER)
+
+    def close(self) -> None:
+        """After this the loops are over, however the run has ended."""
+        self.phase = Phase.AFTER_EPOCHS
+        self._strategy.close()
+
+    def _drop_repeated_edits(self, before: SyncPoint) -> None:
+        """A script that joins or resumes runs its code from the top. Edits that it makes `before`
+        a sync point which the run has passed were made once already, and would undo training."""
+        if self._replica.progress.place >= before and self._replica.edited():
+            self._replica.drop_edits()
+
+    def _barrier(self, awaits: SyncPoint) -> Release:
+        self.settle()
+        if self.phase is Phase.BEFORE_BATCHES:
+            self._session.request_epoch_end(self.epoch)  # The script has skipped its batch loop.
+        metrics, self._metrics = self._metrics, {}
+        return self._session.barrier(awaits, metrics)

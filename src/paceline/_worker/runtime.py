@@ -1,0 +1,256 @@
+"""A real worker: the step driver with its model, data and link, from start to teardown."""
+
+import contextlib
+import threading
+import time
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from paceline import _device
+from paceline._checkpoint.resume import ResumeReport, resume
+from paceline._checkpoint.saver import Saver
+from paceline._data import randomness
+from paceline._data.source import DataSource
+from paceline._monitor.sensors import Sensors
+from paceline._monitor.telemetry import ActivityTimer, TelemetrySender
+from paceline._protocol import messages as m
+from paceline._protocol.errors import Interrupted, UsageError
+from paceline._protocol.job import Job
+from paceline._protocol.progress import START
+from paceline._protocol.sums import Metrics, Rollup, rolled_up
+from paceline._state.replica import Replica
+from paceline._worker import signals
+from paceline._worker.context import WorkerContext
+from paceline._worker.driver import Phase, StepDriver
+from paceline._worker.environment import Environment
+from paceline._worker.evaluation import Evaluator, Score, validation_source
+from paceline._worker.exchanger import Exchanger
+from paceline._worker.inbox import Inbox, Orphaned
+from paceline._worker.meter import Meter
+from paceline._worker.session import Session
+
+
+class WorkerRuntime:
+    """What `Run`, `fit` and a launched `Monitor` are built on.
+
+    The link calls the three `on_...` methods from its thread. All else is the training thread's.
+    """
+
+    # A launched process has one runtime. Its `Monitor`s may be made before that is entered.
+    launched: ClassVar["WorkerRuntime | None"] = None
+    early_descriptions: ClassVar[list[m.Describe]] = []
+    monitor_rollups: ClassVar[ChainMap[str, Rollup]] = ChainMap()
+
+    def __init__(
+        self,
+        environment: Environment,
+        job: Job,
+        replica: Replica,
+        source: DataSource,
+        rollups: dict[str, Rollup],
+    ) -> None:
+        self.environment, self.job, self.replica, self.source = environment, job, replica, source
+        self.storage = environment.storage(job.settings)
+        self.saver = Saver(replica, job, self.storage, self._send)
+        self.inbox = Inbox(
+            time.perf_counter, job.settings.stall_timeout, evictable=environment.launched
+        )
+        all_rollups = ChainMap(rollups, self.monitor_rollups)
+        self._context = WorkerContext(
+            job=job,
+            rank=environment.rank,
+            lookahead=-(-source.prefetch // job.spec.accumulate),
+            loader_seed=lambda: self._seed_for("loading"),
+            now=time.perf_counter,
+            send=self._send,
+            inbox=self.inbox,
+            replica=replica,
+            # Getting to a lease in a long stream can take minutes, and is no sign of being stuck.
+            feed=source.feed(environment.device, on_skip=lambda: self.session.poll()),
+            exchanger=Exchanger(replica, job.settings, environment, self.inbox, self._send),
+            saver=self.saver,
+            meter=Meter(all_rollups),
+            activity=ActivityTimer("peers"),
+            queued_steps=_device.QueuedSteps(environment.device),
+        )
+        self.session = Session(self._context)
+        self.driver = StepDriver(self._context, self.session)
+        self._evaluator = Evaluator(self._context, self.session, all_rollups)
+        self._state: Literal["new", "open", "closed"] = "new"
+        self._descriptions: list[m.Describe] = []  # From before the link was open.
+        self._checkpoint_hooks: list[Callable[[Path], None]] = []
+        self._epoch_meter = Meter({})  # For what is logged after a batch loop.
+
+    def open(self) -> None:
+        """Join the run, and return with the cohort's model."""
+        if self._state != "new":
+            raise UsageError("a Run can be entered only once; make a new one")
+        with contextlib.ExitStack() as cleanup:
+            self._open(cleanup)
+            self._cleanup = cleanup.pop_all()
+
+    def close(self, error: BaseException | None) -> None:
+        """See the run to its end, or leave it because of `error`. There is no other way out."""
+        if error is not None:
+            self._cleanup.__exit__(type(error), error, error.__traceback__)
+            return
+        with self._cleanup:
+            self._telemetry.beat()
+            self.driver.finish()
+
+    def require_open(self, name: str) -> None:
+        if self._state != "open":
+            raise UsageError(f"run.{name} works only inside `with paceline.Run(...) as run:`")
+
+    def cohort(self, name: str) -> m.Cohort:
+        """`name` is what the script asked for."""
+        if self._state == "new":
+            raise UsageError(f"run.{name} is known only inside `with paceline.Run(...) as run:`")
+        return self.session.cohort
+
+    @property
+    def is_primary(self) -> bool:
+        return self.cohort("is_primary").primary == self.environment.rank
+
+    def add_checkpoint_hook(self, hook: Callable[[Path], None]) -> None:
+        """Have the primary call `hook` with each checkpoint's path. It must not block."""
+        self._checkpoint_hooks.append(hook)
+
+    def describe(self, description: m.Describe) -> None:
+        """Show metadata or a model on the dashboard."""
+        if self._state == "open":
+            self._send(description)
+        elif self._state == "new":
+            self._descriptions.append(description)
+
+    def log_batch(self, values: Mapping[str, Any]) -> bool:
+        """Add to the present batch's metrics. False if the script is not in the batch loop."""
+        in_batches = self.driver.phase is Phase.IN_BATCHES
+        if in_batches:
+            self._context.meter.add(values, self.driver.batch_samples)
+        return in_batches
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        if self.log_batch(values):
+            return
+        self.require_open("log")
+        self.driver.settle()
+        self.inbox.touch()
+        if self.driver.follows_an_epoch:
+            self._epoch_meter.add(values, 1)
+            self.driver.add_epoch_metrics(rolled_up(self._epoch_meter.take()))
+        else:
+            self._context.meter.add(values, 1)
+
+    def evaluate(self, score: Score, data: Any) -> Metrics:
+        self.require_open("evaluate")
+        self.session.raise_any_error()
+        if self.driver.phase is Phase.IN_BATCHES or self._evaluator.running:
+            raise UsageError(
+                "run.evaluate belongs between epochs, where all workers hold the same model; "
+                "move it out of the batch loop. If that was left by `break` while a variable "
+                "keeps its iterator, as in `bar = tqdm(enumerate(epoch))`, `del` the variable"
+            )
+        if not callable(score):
+            raise UsageError("run.evaluate takes a function and then the data: (score, loader)")
+        self.driver.settle()
+        source = validation_source(data, self.source)
+        result = self._evaluator.evaluate(score, source, self.driver.sync_point)
+        if self.driver.follows_an_epoch:
+            taken = self.replica.progress.sums
+            named = {f"val_{name}" if name in taken else name: v for name, v in result.items()}
+            self.driver.add_epoch_metrics(named)
+        return dict(result)
+
+    def on_message(self, message: m.ToWorker) -> None:
+        match message:
+            case m.Heartbeat():
+                pass
+            case m.Welcome(folder):
+                self.saver.folder = Path(folder)
+            case m.CheckpointWritten(path):
+                for hook in self._checkpoint_hooks:
+                    hook(Path(path))
+            case m.Publish():
+                self._context.exchanger.on_publish(message)
+            case m.Save(at_once=True):
+                threading.Thread(target=self.saver.save, args=(message,), daemon=True).start()
+            case _:
+                self.inbox.put(message)
+
+    def on_heartbeat(self) -> None:
+        if crash := self.inbox.newly_stuck():
+            self._send(crash)
+
+    def on_orphaned(self, reason: str) -> None:
+        self.inbox.put(Orphaned(reason))
+
+    def _send(self, message: m.ToCoordinator) -> None:
+        self._link.send(message)
+
+    def _open(self, cleanup: contextlib.ExitStack) -> None:
+        environment, job, replica = self.environment, self.job, self.replica
+        worker = environment.enter()
+        cleanup.push(lambda _kind, error, _traceback: environment.leave(error))
+        resumes = job.resume and not environment.joiner
+        found = resume(replica, job, self.storage) if resumes else ResumeReport()
+        sensors = Sensors(lambda: _device.gpu_index(environment.device))
+        state = m.SessionState(
+            progress=None if environment.joiner else replica.progress,
+            history=replica.history,
+            arrival=m.Arrival(awaits=START),
+        )
+        hello = m.Hello(
+            worker,
+            job,
+            state,
+            self._context.lookahead,
+            notes=found.notes,
+            damage=found.damage,
+            hardware=sensors.hardware(),
+            route=environment.route,
+            script=environment.script_digest,
+        )
+        self._link = environment.link(hello, self)
+        self._telemetry = TelemetrySender(self._context.activity, sensors, self._send)
+        self._state = "open"
+        self.inbox.watch_this_thread()
+        cleanup.enter_context(replica.optimizers.counting_steps())
+        cleanup.enter_context(signals.handled(self._on_signal))
+        cleanup.push(self._tear_down)
+        self._link.open()
+        self.session.wait()
+        self._telemetry.start()
+        if environment.launched:
+            WorkerRuntime.launched = self
+        for description in (*self._descriptions, *self.early_descriptions):
+            self._send(description)
+        # The first worker keeps its streams, so that alone it draws what a plain loop would.
+        if environment.rank or environment.joiner:
+            randomness.reseed(self._seed_for("script"))
+
+    def _seed_for(self, purpose: randomness.Purpose) -> int:
+        progress = self.replica.progress
+        return randomness.seed_for(purpose, progress.seed, self.environment.rank, progress.round)
+
+    def _tear_down(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._state = "closed"
+        at_once = isinstance(error, KeyboardInterrupt | Interrupted) and not self.session.dismissed
+        try:
+            if error is not None and not at_once:
+                self.session.crash(error)
+        finally:
+            self._telemetry.stop()
+            if not at_once:
+                self.saver.wait(self.job.settings.stall_timeout)
+            self._link.close()
+            self._context.exchanger.close()
+            self.driver.close()
+            self._context.feed.close()
+            self._evaluator.close()
+
+    def _on_signal(self, signum: int) -> None:
+        self.inbox.put(m.Leave(signum))
+        self.environment.on_signal(signum)

@@ -1,0 +1,50 @@
+"""Windows that overlap their exchange: the worker trains on while its last window is merged."""
+
+from msgspec.structs import replace
+
+from paceline._protocol import spans
+from paceline._protocol.messages import Reduce, Window
+from paceline._protocol.progress import training
+from paceline._worker.strategies.windows import OpenWindow, Windows
+
+
+class OverlappedWindows(Windows):
+    """The strategy for `async`. Steps during an exchange use the rest of the old lease."""
+
+    def _exchange(self, window: OpenWindow) -> OpenWindow | None:
+        if window.overlaps:
+            return self._end_overlap(window)
+        session, order = self._session, window.order
+        may_overlap = bool(order.lead and window.unused) and not session.wants_commit
+        self._report(window, training(self._epoch))
+        release = session.wait(overlap=may_overlap)
+        if not isinstance(release, Reduce):
+            return self._open(release)
+        self._replica.begin_overlap()
+        rest = replace(order, lease=window.unused, steps=order.lead, deadline_s=None)
+        return self._open(rest, overlaps=window.steps)
+
+    def _exchange_last(self, window: OpenWindow) -> None:
+        if last := self._end_overlap(window) if window.overlaps else window:
+            super()._exchange_last(last)
+
+    def _end_overlap(self, window: OpenWindow) -> OpenWindow | None:
+        """Make the overlapping steps the beginning of the next window, or else roll them back."""
+        session, replica, context = self._session, self._replica, self._context
+        session.pause_training()
+        resets, commit = session.resets, replica.progress.commit
+        replica.overlap.detach()
+        release = session.wait()
+        if isinstance(release, Window):
+            if release.deadline_s:
+                # It came during the last step, and the other workers' clocks have run since.
+                late_s = context.now() - context.inbox.window_came_at
+                release = replace(release, deadline_s=max(0.0, release.deadline_s - late_s))
+            merged = session.resets == resets and replica.progress.commit != commit
+            if merged and spans.cut(release.lease, window.positions)[0] == window.trained:
+                replica.overlap.reapply()
+                window.order, window.overlaps = release, 0
+                return window
+        replica.drop_window()
+        context.meter.take()
+        return self._open(release)
