@@ -109,7 +109,7 @@ class Relay:
         return link
 
     async def _forward_control(self, sock: socket.socket) -> None:
-        """The link has its own handshake with the coordinator, so it needs none here."""
+        """Forward a control link as it is, since it has its own handshake with the coordinator."""
         with contextlib.closing(await stream_on(sock)) as link:
             tune(sock)
             await self._forward(link, RelayedControl())

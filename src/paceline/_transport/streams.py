@@ -50,12 +50,12 @@ class Stream:
             raise PeerError(f"it sent no valid message: {error}") from None
 
     async def prove(self, secret: bytes, binding: bytes = b"") -> None:
-        await self.shake_hands(frames.client_handshake(secret, binding))
+        await self._shake_hands(frames.client_handshake(secret, binding))
 
     async def challenge(self, secret: bytes, binding: bytes = b"") -> None:
-        await self.shake_hands(frames.server_handshake(secret, binding))
+        await self._shake_hands(frames.server_handshake(secret, binding))
 
-    async def shake_hands(self, handshake: frames.Handshake[Any]) -> None:
+    async def _shake_hands(self, handshake: frames.Handshake[Any]) -> None:
         """Drive either side of the handshake. It does not yield to the loop after its last read."""
         outgoing, count = next(handshake)
         try:

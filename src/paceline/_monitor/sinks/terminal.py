@@ -140,9 +140,8 @@ class Terminal:
 
 def _round_line(record: r.Round, unit: r.Unit) -> str:
     split = " + ".join(str(share.samples) for share in record.shares)
-    line = (
-        f"round {record.round}: {split} {words.plural(unit)} in {words.duration(record.duration_s)}"
-    )
+    took = words.duration(record.duration_s)
+    line = f"round {record.round}: {split} {words.plural(unit)} in {took}"
     if record.window_s is not None and record.reason:
         line += f"; window of {words.duration(record.window_s)} {record.reason}"
     return line

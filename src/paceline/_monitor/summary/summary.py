@@ -1,7 +1,7 @@
 """All that the records of a run have said so far, in memory that grows only with its epochs.
 
 The page, the exports and `paceline status` read this. When the log starts a new file it stores
-the summary at its head, so these structs and their parts are a stored format: give a new field a
+a snapshot at its head, so these structs and their parts are a stored format: give a new field a
 default, and never change what one means.
 """
 
