@@ -14,10 +14,9 @@ import pytest
 import torch
 
 from paceline import Cluster
-from paceline._doctor import examination, report, software
-from paceline._doctor import questions as q
-from paceline._doctor.chart import Chart, Results
-from paceline._doctor.diagnosis import diagnose
+from paceline._doctor import checks, diagnosis, report
+from paceline._doctor import messages as m
+from paceline._doctor.checks import HostResults, Results
 from paceline._protocol.configs import Address
 from paceline._protocol.messages import VERSION
 
@@ -29,33 +28,35 @@ FACTS = {
     "executable": "/env/python",
     "paceline": "1.0",
     "folder": "/project",
-    "temp": q.Temp("/tmp", 2**40),
+    "temp": m.Temp("/tmp", 2**40),
     "devices": ("cpu",),
     "address": None,
 }
 
 
-def chart(index=0, *, torch="2.13.0", gpus=(), cuda=None, nccl=False, **facts):
-    found = q.Torch(version=torch, cuda=cuda, gloo=True, nccl=nccl, gpus=gpus)
-    return Chart(index, greeted=True, facts=q.Facts(**FACTS | facts), torch=found, pending=None)
+def results(index=0, *, torch="2.13.0", gpus=(), cuda=None, nccl=False, **facts):
+    found = m.Torch(version=torch, cuda=cuda, gloo=True, nccl=nccl, gpus=gpus)
+    return HostResults(
+        index, greeted=True, facts=m.Facts(**FACTS | facts), torch=found, pending=None
+    )
 
 
-def judged(*charts):
-    cluster = Cluster([f"box{each.index}" for each in charts])
-    return report.report_of(diagnose(cluster, Results(charts), "1.0"))
+def judged(*hosts):
+    cluster = Cluster([f"box{each.index}" for each in hosts])
+    return report.report_of(diagnosis.diagnose(cluster, Results(hosts), "1.0"))
 
 
-def complaints(*charts):
-    found = [finding for finding in judged(*charts).findings if finding.status != "ok"]
+def complaints(*hosts):
+    found = [finding for finding in judged(*hosts).findings if finding.status != "ok"]
     assert all(finding.fix for finding in found)
     return [f"{f.host} {f.check} {f.status}: {f.text}" for f in found]
 
 
 @pytest.fixture
 def here(tmp_path, capsys):
-    """Examines a cluster of this machine alone. Returns the status and the report."""
+    """Checks a cluster of this machine alone. Returns the status and the report."""
 
-    def examine(env=None, coordinator=None, **keys):
+    def check(env=None, coordinator=None, **keys):
         host = {"host": "localhost", "env": env or stand_ins(tmp_path / "usual"), **keys}
         Path("c.json").write_text(json.dumps({"hosts": [host], "coordinator": coordinator}))
         before = set(psutil.Process().children(recursive=True))
@@ -63,7 +64,7 @@ def here(tmp_path, capsys):
         assert set(psutil.Process().children(recursive=True)) <= before
         return status, json.loads(capsys.readouterr().out)
 
-    return examine
+    return check
 
 
 def test_this_machine_is_checked_with_no_torch_in_the_doctor(jobs):
@@ -77,8 +78,8 @@ def test_this_machine_is_checked_with_no_torch_in_the_doctor(jobs):
     assert job.err.splitlines()[-1] == "set()"
     found = json.loads(job.out)
     assert list(found) == ["version", "status", "findings"] and found["version"] == 1
-    checks = list(dict.fromkeys(finding["check"] for finding in found["findings"]))
-    assert checks == ["path", "versions", "devices", "temp", "coordinator"]
+    names = list(dict.fromkeys(finding["check"] for finding in found["findings"]))
+    assert names == ["path", "versions", "devices", "temp", "coordinator"]
     values = findings(found, "localhost", "versions")[0]["values"]
     assert list(values) == ["python", "paceline", "torch", "protocol"]
     assert (values["torch"], values["protocol"]) == (torch.__version__, VERSION)
@@ -99,7 +100,7 @@ def test_a_crash_of_torch_and_a_port_in_use_are_both_found(here, tmp_path, monke
     env = stand_ins(tmp_path / "crash", first="import os; os.kill(os.getpid(), 9)")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = Address(*taken.getsockname())
-        monkeypatch.setattr(examination.hosts, "listen_address", lambda _: address)
+        monkeypatch.setattr(checks.ssh, "listen_address", lambda _: address)
         status, found = here(env)
     assert status == 1
     assert problems(found) == {(None, "coordinator", "error"), ("localhost", "versions", "error")}
@@ -108,7 +109,7 @@ def test_a_crash_of_torch_and_a_port_in_use_are_both_found(here, tmp_path, monke
 
 
 def test_a_host_that_stops_answering_is_given_up(here, tmp_path, monkeypatch):
-    monkeypatch.setattr(q, "TORCH_S", 0.5 - examination._ANSWER_S)
+    monkeypatch.setattr(m, "TORCH_S", 0.5 - checks._ANSWER_S)
     status, found = here(stand_ins(tmp_path / "hang", first=hanging(tmp_path / "hanging")))
     assert (status, problems(found)) == (1, {("localhost", "versions", "error")})
     assert "no answer in 0.5 s" in findings(found, "localhost", "versions")[0]["text"]
@@ -148,7 +149,7 @@ def test_a_bad_file_is_bad_usage(capsys):
 
 def test_the_supported_range_is_the_one_that_pip_is_given():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert software.TORCH_REQUIREMENT in project["dependencies"]
+    assert diagnosis.TORCH_REQUIREMENT in project["dependencies"]
 
 
 @pytest.mark.parametrize(
@@ -157,12 +158,12 @@ def test_the_supported_range_is_the_one_that_pip_is_given():
 )
 def test_torch_must_be_in_the_supported_range(version, supported):
     expected = [] if supported else [f"box0 versions error: torch {version} is not supported"]
-    assert complaints(chart(torch=version)) == expected
+    assert complaints(results(torch=version)) == expected
 
 
 def test_the_odd_one_out_is_warned_of():
-    odd = chart(0, torch="2.12.0", python="3.11.9", paceline="1.1")
-    assert complaints(odd, chart(1, torch="2.13.1+cpu"), chart(2, python="3.12.7")) == [
+    odd = results(0, torch="2.12.0", python="3.11.9", paceline="1.1")
+    assert complaints(odd, results(1, torch="2.13.1+cpu"), results(2, python="3.12.7")) == [
         "box0 versions warning: it has Paceline 1.1, and this machine has 1.0",
         "box0 versions warning: it has Python 3.11.9, and box1 has 3.12.1",
         "box0 versions warning: it has torch 2.12.0, and box1 has 2.13.1+cpu",
@@ -174,33 +175,33 @@ def test_the_odd_one_out_is_warned_of():
     ("given", "said"),
     [
         (
-            {"devices": ("cuda:0",), "gpus": (q.Failed("no"),)},
+            {"devices": ("cuda:0",), "gpus": (m.Failed("no"),)},
             "devices error: the driver sees cuda:0, but torch 2.13.0 is built without CUDA",
         ),
         (
-            {"devices": ("cuda:0",), "gpus": (q.Gpu("Card"),), "cuda": "12.8"},
+            {"devices": ("cuda:0",), "gpus": (m.Gpu("Card"),), "cuda": "12.8"},
             "devices warning: torch was built without NCCL",
         ),
         ({"driver_trouble": "mismatch"}, "devices warning: the NVIDIA driver does not work"),
-        ({"temp": q.Failed("No space left")}, "temp error: cannot write"),
-        ({"temp": q.Temp("/tmp", 2**29)}, "temp warning: /tmp has 0.5 GiB free"),
+        ({"temp": m.Failed("No space left")}, "temp error: cannot write"),
+        ({"temp": m.Temp("/tmp", 2**29)}, "temp warning: /tmp has 0.5 GiB free"),
     ],
 )
 def test_a_fault_of_the_host(given, said):
-    [complaint] = complaints(chart(**given))
+    [complaint] = complaints(results(**given))
     assert complaint.startswith(f"box0 {said}")
 
 
 def test_a_slow_link_is_told_in_terms_of_a_round():
-    assert complaints(replace(chart(), speed=q.Speed(10**8, 10**8))) == []
-    assert complaints(replace(chart(), speed=q.Speed(2_500_000, 10**8))) == [
+    assert complaints(replace(results(), speed=m.Speed(10**8, 10**8))) == []
+    assert complaints(replace(results(), speed=m.Speed(2_500_000, 10**8))) == [
         "box0 bandwidth warning: 20 Mbit/s up, 800 down: a round would take 40.0s or more for "
         "each 100 MB of weights"
     ]
 
 
 def test_text_is_aligned_and_a_host_cannot_restyle_it():
-    odd = chart(folder="/a\x1b[2J\nb", temp=q.Temp("/tmp", 2**29))
+    odd = results(folder="/a\x1b[2J\nb", temp=m.Temp("/tmp", 2**29))
     assert list(report.lines(judged(odd))) == [
         "box0",
         "  ok       ssh       logged in",

@@ -8,7 +8,7 @@ from pathlib import Path
 from support.doctor import findings, hanging, problems, stand_ins
 
 
-def test_one_examination_finds_the_trouble_of_each_host(lab, tmp_path):
+def test_one_pass_finds_the_trouble_of_each_host(lab, tmp_path):
     healthy, shy, tunnelled, slow, misplaced, bare, walled, down = (lab.box() for _ in range(8))
     shy.dial_out_only()
     tunnelled.firewall(outgoing=["tcp sport != 22 drop"])

@@ -9,8 +9,7 @@ import textwrap
 
 import pytest
 
-from paceline._launch import output
-from paceline._launch.echoes import Echoes, Line
+from paceline._launch.processes.output import Line, RepeatFilter, worker_output
 
 from support.checks import assert_exactly_once
 from support.cli import paceline_command
@@ -97,20 +96,20 @@ def test_a_usage_error_and_the_help_show_once(jobs):
         assert (said(job.out), said(job.err)) == (alone.out, alone.err)
 
 
-def test_an_echo_is_dropped_only_if_its_worker_exits():
+def test_a_repeat_is_dropped_only_if_its_worker_exits():
     def line(rank, text):
         return Line("stderr", rank, b"", text)
 
-    echoes = Echoes()
-    assert echoes.sift(line(0, b"usage")) == [line(0, b"usage")]
+    repeats = RepeatFilter()
+    assert repeats.add(line(0, b"usage")) == [line(0, b"usage")]
     for rank in (1, 2, 3):
-        assert echoes.sift(line(rank, b"usage")) == []
-    assert echoes.sift(line(1, b"error")) == []
-    assert echoes.last_words(1) == [line(1, b"error")]
-    assert echoes.sift(line(0, b"error")) == echoes.last_words(0) == []
-    assert echoes.sift(line(2, b"other")) == [line(2, b"usage"), line(2, b"other")]
-    assert echoes.release() == [line(3, b"usage")]
-    assert echoes.sift(line(3, b"error")) == [line(3, b"error")]
+        assert repeats.add(line(rank, b"usage")) == []
+    assert repeats.add(line(1, b"error")) == []
+    assert repeats.on_exit(1) == [line(1, b"error")]
+    assert repeats.add(line(0, b"error")) == repeats.on_exit(0) == []
+    assert repeats.add(line(2, b"other")) == [line(2, b"usage"), line(2, b"other")]
+    assert repeats.release() == [line(3, b"usage")]
+    assert repeats.add(line(3, b"error")) == [line(3, b"error")]
 
 
 def test_output_keeps_its_bytes_and_its_stream_and_needs_no_newline(jobs):
@@ -147,7 +146,7 @@ def test_output_keeps_its_bytes_and_its_stream_and_needs_no_newline(jobs):
 
 def test_no_one_writes_on_a_line_that_a_worker_has_begun(capsys):
     for piece in (b"[0] a", b"[0] b", b"[box:1] c", b"[0] d\n", b"[box:1] \n"):
-        output.write("stdout", piece)
+        worker_output.write("stdout", piece)
 
     assert capsys.readouterr().out == "[0] ab\n[box:1] c\n[0] d\n"
 

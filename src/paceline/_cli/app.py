@@ -1,4 +1,4 @@
-"""Turns a command line into a `Launch`."""
+"""Defines the commands, and turns a command line into a `Launch`."""
 
 import inspect
 import os
@@ -12,16 +12,16 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from paceline._cli import doctor, look
+from paceline._cli import doctor, inspect_run
+from paceline._cli.dry_run import plan
 from paceline._launch import devices as devices_
 from paceline._launch import launcher
-from paceline._launch.admission import parse_address
 from paceline._launch.api import on_cluster
 from paceline._launch.cluster.spec import Cluster
 from paceline._launch.fleets.ray import driver
-from paceline._launch.join import calling
+from paceline._launch.join import connect
 from paceline._launch.join import join as join_run
-from paceline._launch.plan import plan
+from paceline._launch.network import parse_address
 from paceline._launch.request import Launch
 from paceline._launch.script import lookup
 from paceline._monitor import words
@@ -139,13 +139,11 @@ def run(
         launch = replace(launch, script=_runnable(script), listen=_address(listen))
         launch = driver.prepare(launch, ray, workers)
         placement = ["--ray", ray, *(["--workers", str(workers)] if workers else [])]
-        placement += ["--listen", listen] if listen else []
     elif cluster is None:
         chosen = _choose(workers, devices)
         parse_settings(flags).check_cohort(len(chosen))
         launch = replace(launch, script=_runnable(script), devices=chosen, listen=_address(listen))
         placement = ["--devices", ",".join(device.label for device in chosen)]
-        placement += ["--listen", listen] if listen else []
     elif (workers, devices, listen) == (None, None, None):
         launch, placement = on_cluster(Cluster.load(cluster), launch), ["--cluster", str(cluster)]
     else:
@@ -153,9 +151,9 @@ def run(
             "a cluster file names the devices and the port, so --cluster goes without "
             "--workers, --devices and --listen"
         )
+    placement += ["--listen", listen] if listen else []
     if dry_run:
-        lines = [*plan(launch), *([driver.plan(ray, workers)] if ray else [])]
-        Terminal().say("\n".join(map(words.printable, lines)))
+        Terminal().say("\n".join(map(words.printable, plan(launch, ray, workers))))
         return
     terminal = Terminal("quiet" if quiet else "verbose" if verbose else "normal")
     outcome = driver.run(launch, ray, workers, terminal) if ray else launcher.run(launch, terminal)
@@ -167,12 +165,12 @@ def run(
 
 @app.command(context_settings=_STOP_AT_SCRIPT)
 def join(
-    target: look.Target,
+    target: inspect_run.Target,
     script: Script,
     arguments: Arguments = None,
     workers: WorkerCount = None,
     devices: DeviceList = None,
-    token_file: look.TokenFile = None,
+    token_file: inspect_run.TokenFile = None,
     interface: Annotated[
         str | None, typer.Option(metavar="NAME", help="The network interface for Gloo and NCCL.")
     ] = None,
@@ -184,13 +182,13 @@ def join(
             raise UsageError("-m needs a module's name, as in -m package.train")
         script, arguments = from_module(arguments[0]), arguments[1:]
     launch = Launch(_runnable(script), tuple(arguments or ()), _choose(workers, devices))
-    with calling(target, token_file, interface) as call:
-        status = join_run(call, launch, Terminal("quiet" if quiet else "normal"))
+    with connect(target, token_file, interface) as client:
+        status = join_run(client, launch, Terminal("quiet" if quiet else "normal"))
     raise typer.Exit(status)
 
 
-app.command()(look.status)
-app.command()(look.report)
+app.command()(inspect_run.status)
+app.command()(inspect_run.report)
 app.command()(doctor.doctor)
 
 
@@ -242,7 +240,7 @@ def _choose(workers: int | None, devices: str | None) -> tuple[devices_.Device, 
 
 
 def _runnable(script: str) -> str:
-    if why := lookup.obstacle(script, Path.cwd()):
+    if why := lookup.why_not_runnable(script, Path.cwd()):
         raise UsageError(f"cannot run the {lookup.title(script)}: {why}")
     return script
 

@@ -1,4 +1,4 @@
-"""`paceline doctor`."""
+"""The `paceline doctor` command."""
 
 import json
 import sys
@@ -8,10 +8,9 @@ from typing import Annotated
 
 import typer
 
-from paceline._doctor import inventory, report
-from paceline._doctor.chart import Chart
+from paceline._doctor import probe, report
+from paceline._doctor.checks import HostResults, run_checks
 from paceline._doctor.diagnosis import diagnose
-from paceline._doctor.examination import examine
 from paceline._launch.cluster.spec import Cluster
 from paceline._monitor.sinks.screen import screen
 from paceline._monitor.sinks.terminal import Terminal
@@ -31,15 +30,15 @@ def doctor(
     """Check versions, devices and the network, and say how to fix what would hinder a run."""
     cluster = Cluster(["localhost"]) if file is None else Cluster.load(file)
 
-    def waiting(charts: Sequence[Chart]) -> None:
-        names = [f"{cluster.hosts[each.index].host} ({each.pending})" for each in charts]
+    def waiting(hosts: Sequence[HostResults]) -> None:
+        names = [f"{cluster.hosts[each.index].host} ({each.pending})" for each in hosts]
         if len(names) > _NAMED_HOSTS:
             names[_NAMED_HOSTS:] = [f"and {len(names) - _NAMED_HOSTS:,} more"]
         if names:
             Terminal().warn(f"waiting for {', '.join(names)}; Ctrl-C shows what is known so far")
 
-    results = examine(cluster, waiting)
-    found = report.report_of(diagnose(cluster, results, inventory.own_release()))
+    results = run_checks(cluster, waiting)
+    found = report.report_of(diagnose(cluster, results, probe.own_release()))
     text = json.dumps(jsonable(found)) if as_json else "\n".join(report.lines(found))
     screen.write(sys.stdout, text)
     if results.signum:

@@ -1,96 +1,180 @@
-"""The doctor's probe on one host, which stands where a launch's agent would.
+"""The doctor's process on one host, which is started as a launch's agent would be.
 
 Its one argument is the host's name. It never outlives its ssh.
 """
 
 import asyncio
 import contextlib
+import importlib.metadata
 import math
 import os
+import platform
+import shutil
 import signal
+import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 from typing import IO
 
-from paceline._doctor import inventory, meter
-from paceline._doctor import questions as q
+import msgspec
+import pynvml
+
+from paceline._doctor import bandwidth
+from paceline._doctor import messages as m
 from paceline._exchange import reach
-from paceline._launch import outpost
-from paceline._launch.children import Children
-from paceline._launch.devices import Device
+from paceline._launch import devices, network
 from paceline._launch.fleets.ssh import shell
-from paceline._protocol.errors import PacelineError
+from paceline._launch.processes.children import Children, describe_exit
+from paceline._protocol.errors import PacelineError, UsageError
 from paceline._transport import pipe
 
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 
 
 class _Probe:
-    """Each answer may rely on those before it having succeeded."""
+    """Answers the doctor's requests. Each may rely on those before it having succeeded."""
 
-    def __init__(self, host: str, survey: q.Survey, stack: contextlib.ExitStack) -> None:
+    def __init__(self, host: str, survey: m.Survey, stack: contextlib.ExitStack) -> None:
         self._host, self._survey, self._stack = host, survey, stack
         self._children = stack.enter_context(Children())
-        self._devices: list[Device] = []
+        self._gpus: list[str] = []
+        self._address: str | None = None
 
-    def take(self, question: q.Question, answers: IO[bytes]) -> None:
-        """The work is done on another thread, so that this one can always tidy up and go."""
-        if isinstance(question, q.TryTorch):  # Or else it could start after the tidying.
-            self._trial = inventory.start_trial(self._devices, self._children)
-        threading.Thread(target=self._reply, args=(question, answers), daemon=True).start()
+    def handle(self, request: m.Request, replies: IO[bytes]) -> None:
+        """Reply on another thread, so that this one can always tidy up and go."""
+        if isinstance(request, m.TryTorch):  # Here, or else it could start after the tidying.
+            mask = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
+            self._torch_check = self._children.start(
+                "paceline._doctor.torch_check",
+                [str(len(self._gpus))],
+                env={**os.environ, **devices.numbering(), **mask},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+            )
+        threading.Thread(target=self._reply, args=(request, replies), daemon=True).start()
 
-    def _reply(self, question: q.Question, answers: IO[bytes]) -> None:
+    def _reply(self, request: m.Request, replies: IO[bytes]) -> None:
         try:
-            answer = self._answer(question)
+            reply = self._answer(request)
         except TimeoutError:
-            answer = q.Failed("it took too long")
+            reply = m.Failed("it took too long")
         except EOFError:
-            answer = q.Failed("the connection was closed")
+            reply = m.Failed("the connection was closed")
         except (OSError, PacelineError) as error:
-            answer = q.Failed(inventory.as_text(getattr(error, "strerror", None) or error))
+            reply = _failed(error)
         except Exception as error:  # Drivers and containers have errors of their own.
-            answer = q.Failed(inventory.as_text(f"{type(error).__name__}: {error}"))
+            reply = _failed(f"{type(error).__name__}: {error}")
         with contextlib.suppress(OSError):
-            pipe.write(answers, answer)
+            pipe.write(replies, reply)
 
-    def _answer(self, question: q.Question) -> q.Answer:
-        match question:
-            case q.Survey():
-                self._facts, self._devices = inventory.take(self._host, question)
-                return self._facts
-            case q.TryTorch():
-                return inventory.await_trial(self._trial, self._children)
-            case q.Connect():
-                return self._connect()
-            case q.Listen(head):
-                self._beacon = reach.Beacon(reach.own_address(self._route, head))
-                return q.Listening(self._beacon.address)
-            case q.Dial(beacons):
-                return q.Dialled(tuple(reach.dial(beacons)))
-            case q.Measure():
-                return asyncio.run(meter.measure(self._endpoint))
+    def _answer(self, request: m.Request) -> m.Reply:
+        match request:
+            case m.Survey():
+                return self._facts()
+            case m.TryTorch():
+                return self._await_torch_check()
+            case m.Connect():
+                relay = self._survey.coordinator.relay(self._host, {}, self._address)
+                self._endpoint, self._remote_host = self._stack.enter_context(relay)
+                return m.Connected(str(self._endpoint.beyond), self._remote_host.route)
+            case m.Listen(coordinator_host):
+                own = reach.own_address(self._remote_host.route, coordinator_host)
+                self._listener = reach.Beacon(own)
+                return m.Listening(self._listener.address)
+            case m.Dial(addresses):
+                return m.Dialled(tuple(reach.dial(addresses)))
+            case m.Measure():
+                return asyncio.run(bandwidth.measure(self._endpoint))
 
-    def _connect(self) -> q.Connected:
-        approach, address = self._survey.approach, self._facts.address
-        own = address if isinstance(address, str) else None
-        relayed = outpost.relayed(
-            outpost.candidates(approach), approach.secret, self._host, {}, own
+    def _facts(self) -> m.Facts:
+        labels: tuple[str, ...] | m.Failed
+        address: str | m.Failed | None
+        try:
+            found = devices.resolve(self._host, self._survey.devices)
+            labels, self._gpus = tuple(d.label for d in found), [d.gpu for d in found if d.gpu]
+        except UsageError as error:
+            labels = _failed(error)
+        try:
+            address = self._address = network.address_of(self._host, self._survey.interface)
+        except UsageError as error:
+            address = _failed(error)
+        return m.Facts(
+            python=platform.python_version(),
+            executable=_as_text(sys.executable),
+            paceline=own_release(),
+            folder=_as_text(Path.cwd()),
+            temp=_temp(),
+            devices=labels,
+            address=address,
+            driver_trouble=_driver_trouble(),
         )
-        self._endpoint, post = self._stack.enter_context(relayed)
-        self._route = post.route
-        return q.Connected(str(self._endpoint.beyond), post.route)
+
+    def _await_torch_check(self) -> m.Torch | m.Failed:
+        try:
+            out, err = self._torch_check.communicate(timeout=m.TORCH_S)
+        except subprocess.TimeoutExpired:
+            self._children.signal(self._torch_check, signal.SIGKILL)
+            return m.Failed(f"no answer in {m.TORCH_S:g} s")
+        code = self._children.wait(self._torch_check)
+        try:
+            return msgspec.json.decode(_last_line(out), type=m.Torch)
+        except msgspec.DecodeError:
+            return m.Failed(_last_line(err) if code > 0 and err else f"it {describe_exit(code)}")
 
 
-def _serve(answers: IO[bytes], stack: contextlib.ExitStack) -> None:
-    question = survey = pipe.read(sys.stdin.buffer, q.Survey)
-    if tunnel := survey.approach.tunnel:
+def own_release() -> str | None:
+    try:
+        return importlib.metadata.version("paceline")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _as_text(value: object) -> str:
+    """Escape what is not Unicode, which a name from the system may hold and a message may not."""
+    return os.fsencode(str(value)).decode(errors="backslashreplace")
+
+
+def _failed(error: object) -> m.Failed:
+    return m.Failed(_as_text(getattr(error, "strerror", None) or error))
+
+
+def _last_line(output: bytes) -> str:
+    return output.strip().rpartition(b"\n")[2].decode(errors="replace")
+
+
+def _temp() -> m.Temp | m.Failed:
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.write(bytes(2**16))
+            file.flush()
+        folder = tempfile.gettempdir()
+        return m.Temp(_as_text(folder), shutil.disk_usage(folder).free)
+    except OSError as error:
+        return _failed(error)
+
+
+def _driver_trouble() -> str | None:
+    """What is wrong with the GPU driver. A launch would see no GPU, and train on the CPU."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)
+    pynvml.nvmlShutdown()
+    return None
+
+
+def _serve(replies: IO[bytes], stack: contextlib.ExitStack) -> None:
+    request = survey = pipe.read(sys.stdin.buffer, m.Survey)
+    if tunnel := survey.coordinator.tunnel:
         stack.callback(Path(tunnel).unlink, missing_ok=True)
-    signal.alarm(math.ceil(survey.patience_s))
+    signal.alarm(math.ceil(survey.timeout_s))
     probe = _Probe(sys.argv[1], survey, stack)
     while True:
-        probe.take(question, answers)
-        question = pipe.read(sys.stdin.buffer, q.Question)
+        probe.handle(request, replies)
+        request = pipe.read(sys.stdin.buffer, m.Request)
 
 
 def main() -> None:

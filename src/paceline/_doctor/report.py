@@ -6,11 +6,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from paceline._doctor.chart import Check
 from paceline._monitor import words
 
 FORMAT_VERSION = 1
 
+Check = Literal[
+    "ssh", "path", "versions", "devices", "temp", "interface", "coordinator", "peers", "bandwidth"
+]
 Status = Literal["ok", "warning", "error"]
 
 _HERE = "this machine"
@@ -18,6 +20,8 @@ _MAX_TEXT = 600  # A host may say anything.
 
 
 class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The result of one check on one host."""
+
     host: str | None = None  # None for the machine that would run the coordinator.
     check: Check
     status: Status
@@ -27,7 +31,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Report(Struct, frozen=True, kw_only=True):
-    """`paceline doctor --json` prints this, so its fields and a finding's are public."""
+    """All findings. `--json` prints this, so its fields and a finding's are public."""
 
     version: int = FORMAT_VERSION
     status: Status

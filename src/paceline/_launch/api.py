@@ -8,8 +8,7 @@ from typing import Any
 
 from paceline._launch import launcher
 from paceline._launch.cluster.spec import Cluster, where
-from paceline._launch.fleets.ssh.hosts import listen_address
-from paceline._launch.fleets.ssh.shell import is_local
+from paceline._launch.fleets.ssh.shell import is_local, listen_address
 from paceline._launch.request import Launch
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol.errors import UsageError, error_for
@@ -70,6 +69,7 @@ launch.__module__ = "paceline"
 
 
 def on_cluster(cluster: Cluster, request: Launch) -> Launch:
+    """The same request, for the hosts of a cluster."""
     _check_tunnels(cluster, request.flags)
     script = Path(request.script)
     # Each host has its own copy of the project, wherever that is.

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import pynvml
 
@@ -16,6 +17,8 @@ _MASK = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class Device:
+    """The CPU or the one GPU on which a worker runs."""
+
     label: str
     gpu: str | None = None  # Its entry in CUDA_VISIBLE_DEVICES.
 
@@ -24,7 +27,7 @@ class Device:
         return "cpu" if self.gpu is None else "cuda:0"
 
     def environment(self, base: Mapping[str, str], neighbours: int) -> dict[str, str]:
-        """`neighbours` counts all workers that share this machine's cores."""
+        """A worker's variables. `neighbours` counts all that share this machine's cores."""
         threads = max(1, _usable_cores() // neighbours)
         return {"OMP_NUM_THREADS": str(threads), **base, _MASK: self.gpu or ""}
 
@@ -50,6 +53,24 @@ def choose(workers: int | None, names: str | None, gpus: list[str]) -> list[Devi
     return [Device(f"cuda:{index}", gpus[index]) for index in range(workers)]
 
 
+def resolve(host: str, asked: Literal["all"] | tuple[str, ...]) -> tuple[Device, ...]:
+    """Read a cluster file's `devices` on their host. A `UsageError` goes on from the key's name."""
+    gpus = visible_gpus(os.environ, installed_gpus())
+    if asked == "all":
+        return tuple(choose(None, None, gpus))
+    for label in asked:
+        if label != "cpu" and (index := int(label.removeprefix("cuda:"))) >= len(gpus):
+            indices = ", ".join(map(str, range(len(gpus))))
+            has = f"{len(gpus)} GPU{'s' * (len(gpus) > 1)} ({indices})" if gpus else "no GPU"
+            raise UsageError(f"lists GPU {index}, but {host} has {has}")
+    return tuple(choose(None, ",".join(asked), gpus))
+
+
+def numbering() -> dict[str, str]:
+    """Variables that make CUDA number GPUs as nvidia-smi does, unless the user has a mask."""
+    return {} if _MASK in os.environ else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
 def visible_gpus(environ: Mapping[str, str], installed: int) -> list[str]:
     """What cuda:0, cuda:1, ... stand for. As in CUDA, a mask ends at its first bad entry."""
     if _MASK not in environ:
@@ -64,7 +85,7 @@ def visible_gpus(environ: Mapping[str, str], installed: int) -> list[str]:
 
 
 def installed_gpus() -> int:
-    """Asks the driver's management library, which makes no CUDA context."""
+    """Count GPUs with the driver's management library, which makes no CUDA context."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:

@@ -8,16 +8,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 from paceline._coordinator.events import Exited, Halt, RaiseAlert
-from paceline._launch.children import Children, describe_exit
-from paceline._launch.fleets.interface import EXIT_GRACE_S, Fleet, Obituaries, WorkerExit
-from paceline._launch.fleets.local import Workers
-from paceline._launch.fleets.ssh.hosts import Hosts
-from paceline._launch.keeper import CoordinatorExit, Keeper
-from paceline._launch.mailbox import Mailbox, News, Signal
-from paceline._launch.output import chorus
+from paceline._launch.fleets.interface import Fleet, Post, WorkerExit
+from paceline._launch.fleets.local import LocalFleet
+from paceline._launch.fleets.ssh.fleet import SshFleet
+from paceline._launch.processes.children import Children, describe_exit
+from paceline._launch.processes.coordinator import CoordinatorExit, CoordinatorProcess
+from paceline._launch.processes.output import worker_output
 from paceline._launch.request import Launch
+from paceline._launch.supervisor import EXIT_GRACE_S, EventQueue, Signal, Supervisor, supervising
 from paceline._monitor.recorder import Recorder
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol import records as r
@@ -30,19 +31,20 @@ from paceline._protocol.errors import (
     signal_status,
 )
 from paceline._protocol.messages import Worker
-from paceline._protocol.settings import Settings, parse_settings
+from paceline._protocol.settings import parse_settings
 from paceline._run_folder.folder import TOKEN, RunFolder, checkpoints_in
 
 _RESTARTS_IN_A_ROW = 5  # Of the coordinator, with no round or epoch between them.
 _PAUSE_S = 1.0  # A longer gap in the main loop means that the launcher itself was suspended.
 _QUESTIONS = frozenset({"-h", "--help", "--version"})  # A script answers these, and does not train.
 
-
-Recruit = Callable[[Launch, Keeper, Children, Callable[[WorkerExit], None]], Fleet]
+MakeFleet = Callable[[Launch, CoordinatorProcess, Children, Post], Fleet]
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a launch ended, and whether its folder has a checkpoint to go on from."""
+
     ended: r.Ended
     folder: str | None
     resumable: bool
@@ -55,84 +57,76 @@ class Outcome:
         return status
 
 
-def _recruit(
-    launch: Launch, keeper: Keeper, children: Children, post: Callable[[WorkerExit], None]
+def _ssh_or_local(
+    launch: Launch, coordinator: CoordinatorProcess, children: Children, post: Post
 ) -> Fleet:
-    if launch.cluster and keeper.public_port:
-        return Hosts(launch, keeper.endpoint.secret, keeper.public_port, children, post)
-    return Workers(launch, keeper.endpoint, children, post)
+    if launch.cluster and (port := coordinator.public_port):
+        return SshFleet(launch, coordinator.endpoint.secret, port, children, post)
+    return LocalFleet(launch, coordinator.endpoint, children, post)
 
 
-def run(launch: Launch, terminal: Terminal, recruit: Recruit = _recruit) -> Outcome:
-    """No process of the run is left when this returns, or raises that it could not begin."""
-    mailbox = Mailbox()
+def run(launch: Launch, terminal: Terminal, make_fleet: MakeFleet = _ssh_or_local) -> Outcome:
+    """Run a launch to its end, or raise if it cannot begin. No process of it is left afterwards."""
     while True:
-        with mailbox.receiving_signals(), chorus.sparing_echoes(), Children() as children:
-            launcher = _Launcher(launch, terminal, children, mailbox, recruit)
-            ended = launcher.supervise()
+        with supervising() as (events, children):
+            coordinator = CoordinatorProcess(launch, children, events.post)
+            fleet = make_fleet(launch, coordinator, children, events.post)
+            launcher = _Launcher(launch, coordinator, fleet, events, terminal)
+            ended = launcher.run()
         terminal.close()
-        launcher.see_to_the_report(ended)
+        launcher.write_missing_report(ended)
         if (again := launcher.relaunch(ended)) is None:
             return launcher.outcome(ended)
         terminal.warn(f"warning: {ended.reason}; starting again from the last checkpoint")
-        launch, mailbox = again, Mailbox()
+        launch = again
 
 
-class _Launcher:
+class _Launcher(Supervisor[Fleet]):
+    """Supervises a run's coordinator and workers, restarts them, and settles the exit status."""
+
     def __init__(
         self,
         launch: Launch,
+        coordinator: CoordinatorProcess,
+        fleet: Fleet,
+        events: EventQueue,
         terminal: Terminal,
-        children: Children,
-        mailbox: Mailbox,
-        recruit: Recruit,
     ) -> None:
+        super().__init__(fleet, events, terminal)
+        self._launch, self._coordinator = launch, coordinator
         self._folder: str | None = None
         self._dashboard: str | None = None
-        self._launch = launch
-        self._terminal = terminal
-        self._mailbox = mailbox
-        self._keeper = Keeper(launch, children, mailbox.post)
-        self._workers = recruit(launch, self._keeper, children, mailbox.post)
-        self._obituaries = Obituaries(terminal)
         self._launched = 0
-        self._settings = Settings()
-        self._members: dict[int, Worker] = {}
         self._leaving: set[int] = set()  # Ranks on their way out, perhaps with a traceback.
-        self._exits: list[WorkerExit] = []
         self._started = self._abrupt = False
         self._has_coordinator = True
         self._halt: Halt | None = None
-        self._verdict: r.Ended | None = None  # The coordinator's.
+        self._recorded_end: r.Ended | None = None  # The coordinator's.
         self._ended: r.Ended | None = None  # Ours, which also covers what the script does next.
         self._restarts_left = launch.max_restarts
         self._term = self._coordinator_restarts = 0
-        self._greeting_deadline = 0.0  # For a worker to say hello to the present coordinator.
-        self._kill_at = math.inf
-
-    @property
-    def _completed(self) -> bool:
-        return self._verdict is not None and self._verdict.status == 0
+        self._stepped_at = time.monotonic()
+        self._hello_deadline = 0.0  # For a worker to say hello to the present coordinator.
 
     def outcome(self, ended: r.Ended) -> Outcome:
-        unfinished = self._started and not self._completed
-        resumable = unfinished and self._folder and checkpoints_in(Path(self._folder))
-        return Outcome(ended, self._folder, bool(resumable))
+        completed = self._recorded_end is not None and self._recorded_end.status == 0
+        saved = self._started and self._folder and checkpoints_in(Path(self._folder))
+        return Outcome(ended, self._folder, bool(saved) and not completed)
 
-    def see_to_the_report(self, ended: r.Ended) -> None:
+    def write_missing_report(self, ended: r.Ended) -> None:
         """If no coordinator lived to record the end and write the report, do that for it."""
-        if not self._started or not self._folder or (self._verdict and not self._abrupt):
+        if not self._started or not self._folder or (self._recorded_end and not self._abrupt):
             return
         with contextlib.suppress(UsageError):  # Another run has the folder by now, or none can.
             folder = RunFolder.claim(self._folder, self._launch.script, resume=True)
             recorder = Recorder(folder.path)
-            if self._verdict is None:
+            if self._recorded_end is None:
                 recorder.add(ended)
             recorder.close()
             folder.release()
 
     def relaunch(self, ended: r.Ended) -> Launch | None:
-        """If every worker has died, none can be restarted as a joiner."""
+        """A launch from the last checkpoint, if all workers died and so none can rejoin."""
         deserted = ended.status == FAILED_STATUS and self._started and not self._members
         if not deserted or not self._restarts_left or self._halt:
             return None
@@ -140,72 +134,65 @@ class _Launcher:
             self._launch, dir=self._folder, resume=True, max_restarts=self._restarts_left - 1
         )
 
-    def supervise(self) -> r.Ended:
+    def run(self) -> r.Ended:
         try:
             self._begin()
-            self._watch()
+            self.supervise()
         finally:
-            self._workers.close()
-            self._keeper.close(patience_s=0.0 if self._abrupt else EXIT_GRACE_S)
-        return self._ended or self._explain_missing_verdict()
+            self._fleet.close()
+            self._coordinator.close(timeout_s=0.0 if self._abrupt else EXIT_GRACE_S)
+        return self._ended or self._explain_missing_end()
 
     def _begin(self) -> None:
-        while (launched := self._workers.size()) is None:
-            self._workers.tend((), self._settings.partition_s)
-            if news := self._mailbox.next():
-                self._take(news)
+        while (launched := self._fleet.size()) is None:
+            self._step()
             if self._ended:
                 return
         parse_settings(self._launch.flags).check_cohort(launched)
         self._launched = launched
-        self._keeper.start(ExpectedWorkers(launched=launched, starting=tuple(range(launched))))
+        self._coordinator.start(ExpectedWorkers(launched=launched, starting=tuple(range(launched))))
         for rank in range(launched):
-            self._workers.start(rank, joiner=False)
+            self._fleet.start(rank, joiner=False)
 
-    def _watch(self) -> None:
-        looked_at = time.monotonic()
-        while self._workers.running or self._awaits_verdict():
-            if news := self._mailbox.next():
-                self._take(news)
-            chorus.tend()
-            now = time.monotonic()
-            if now > looked_at + _PAUSE_S:
-                self._keeper.excuse_silence()
-            looked_at = now
-            if self._keeper.kill_if_silent(max(self._settings.heartbeat_timeout, 2 * _PAUSE_S)):
-                self._terminal.warn("warning: the coordinator has gone silent")
-            if now > self._kill_at:
-                # After a completed run, the rest of the script may take as long as it likes.
-                spared = {w.rank for w in self._verdict.finishers} if self._verdict else set()
-                for rank in self._workers.running.keys() - spared:
-                    self._workers.kill(rank)
-            self._workers.tend(self._members, self._settings.partition_s)
+    def _step(self) -> None:
+        super()._step()
+        if (now := time.monotonic()) > self._stepped_at + _PAUSE_S:
+            self._coordinator.reset_silence()
+        self._stepped_at = now
+        if self._coordinator.kill_if_silent(max(self._settings.heartbeat_timeout, 2 * _PAUSE_S)):
+            self._terminal.warn("warning: the coordinator has gone silent")
 
-    def _awaits_verdict(self) -> bool:
-        """Workers that joined from elsewhere can finish the run without any of ours."""
-        in_touch = self._has_coordinator and time.monotonic() < self._greeting_deadline
+    def _awaits_end(self) -> bool:
+        """Whether workers that joined from elsewhere may finish the run without any of ours."""
+        in_touch = self._has_coordinator and time.monotonic() < self._hello_deadline
         return self._ended is None and in_touch
 
-    def _take(self, news: News) -> None:
-        match news:
+    def _kill_left_behind(self) -> None:
+        # After a completed run, the rest of the script may take as long as it likes.
+        self._kill_all(
+            {w.rank for w in self._recorded_end.finishers} if self._recorded_end else set()
+        )
+
+    def _on_event(self, event: object) -> None:
+        match event:
             case Signal(signum):
                 self._on_signal(signum)
             case WorkerExit():
-                self._on_worker_exit(news)
+                self._on_worker_exit(event)
             case CoordinatorExit(code):
                 self._on_coordinator_exit(code)
             case _ if self._ended is None:
-                self._terminal.show(news)
-                self._on_record(news)
+                self._terminal.show(record := cast(r.Record, event))
+                self._on_record(record)
 
     def _on_record(self, record: r.Record) -> None:
         match record:
             case r.Opened():
-                chorus.release()
+                worker_output.stop_holding()
                 self._folder, self._settings = record.folder, record.settings or self._settings
-                self._greeting_deadline = math.inf
+                self._hello_deadline = math.inf
                 if record.term == 0:
-                    self._invite(record.folder)
+                    self._say_where_to_join(record.folder)
             case r.Serving():
                 self._dashboard = record.address
             case r.Started():
@@ -220,12 +207,16 @@ class _Launcher:
                     self._leaving.add(worker.rank)
                 # A frozen worker may wake and rejoin, but a new one is the surer bet.
                 if cause == "silent" and self._restarts_left and self._is_ours(worker):
-                    self._workers.kill(worker.rank)
+                    self._fleet.kill(worker.rank)
             case r.Ended():
                 self._end(record)
 
-    def _invite(self, folder: str) -> None:
-        listen, port, cluster = self._launch.listen, self._keeper.public_port, self._launch.cluster
+    def _say_where_to_join(self, folder: str) -> None:
+        listen, port, cluster = (
+            self._launch.listen,
+            self._coordinator.public_port,
+            self._launch.cluster,
+        )
         if listen and port and not (cluster and listen.host):
             named = listen.host if listen.host not in ("0.0.0.0", "::") else None
             host = named or (cluster and cluster.coordinator.host) or socket.gethostname()
@@ -234,16 +225,13 @@ class _Launcher:
             )
 
     def _end(self, ended: r.Ended) -> None:
-        self._ended = self._verdict = ended
+        self._ended = self._recorded_end = ended
         self._kill_at = time.monotonic() + EXIT_GRACE_S
-        for rank in self._workers.running:
-            if rank not in self._members and rank not in self._leaving:
-                self._workers.kill(rank)
+        self._kill_all(self._members.keys() | self._leaving)
 
     def _stop_at_once(self, ended: r.Ended) -> None:
         self._ended, self._abrupt = ended, True
-        for rank in self._workers.running:
-            self._workers.kill(rank)
+        self._kill_all()
 
     def _on_signal(self, signum: int) -> None:
         halt = Halt(signal_status(signum), f"interrupted by {signal_name(signum)}")
@@ -254,33 +242,31 @@ class _Launcher:
             return
         self._halt = halt
         self._terminal.warn("committing and saving; press Ctrl-C again to stop at once")
-        self._keeper.tell(halt)
+        self._coordinator.send(halt)
 
     def _on_worker_exit(self, ended: WorkerExit) -> None:
-        self._workers.forget(ended)
-        chorus.forget(ended.rank)
-        self._obituaries.show(ended)
-        self._exits.append(ended)
+        worker_output.drop_repeats(ended.rank)
+        self._record_exit(ended)
         self._leaving.discard(ended.rank)
         failure, how = ended.failure, ended.how
         if self._ended:
-            self._judge_after_training(ended, self._ended)
+            self._on_exit_after_training(ended, self._ended)
             return
         if failure and failure.kind == "usage" and not self._started:
             self._stop_at_once(r.Ended(USAGE_STATUS, failure.text))
             return
-        self._keeper.tell(Exited(ended.rank, ended.pid, how))
+        self._coordinator.send(Exited(ended.rank, ended.pid, how))
         left_on_notice = ended.code in (0, *map(signal_status, (signal.SIGINT, signal.SIGTERM)))
         peers = any(rank != ended.rank for rank in self._members)
         wanted = self._started and peers and self._has_coordinator and not self._halt
         if self._restarts_left and wanted and not left_on_notice and ended.code != USAGE_STATUS:
             self._restarts_left -= 1
             self._terminal.say(f"paceline: restarting rank {ended.rank}")
-            self._workers.start(ended.rank, joiner=True)
+            self._fleet.start(ended.rank, joiner=True)
 
-    def _judge_after_training(self, ended: WorkerExit, verdict: r.Ended) -> None:
-        """The rest of the script can still fail. A worker that is merely killed is a warning."""
-        finished = any((w.rank, w.pid) == (ended.rank, ended.pid) for w in verdict.finishers)
+    def _on_exit_after_training(self, ended: WorkerExit, end: r.Ended) -> None:
+        """Fail the launch if the rest of the script fails. A kill is only a warning."""
+        finished = any((w.rank, w.pid) == (ended.rank, ended.pid) for w in end.finishers)
         if not finished or ended.code == 0:
             return
         text = f"training completed, but then rank {ended.rank} {ended.how}"
@@ -292,39 +278,39 @@ class _Launcher:
             self._ended = r.Ended(FAILED_STATUS, text)
 
     def _on_coordinator_exit(self, code: int) -> None:
-        if self._abrupt or (self._ended and not self._workers.running):
+        if self._abrupt or (self._ended and not self._fleet.running):
             return
         what = f"the coordinator {describe_exit(code)}"
         self._coordinator_restarts += 1
         if self._coordinator_restarts > _RESTARTS_IN_A_ROW:
             self._terminal.warn(f"warning: {what} again; the workers will save and stop")
             self._has_coordinator = False
-            self._keeper.close(patience_s=0.0)
+            self._coordinator.close(timeout_s=0.0)
             self._kill_at = time.monotonic() + self._settings.stall_timeout
             return
         self._term += 1
-        muster = ExpectedWorkers(
+        expected = ExpectedWorkers(
             launched=self._launched,
-            starting=() if self._started else tuple(self._workers.running),
+            starting=() if self._started else tuple(self._fleet.running),
             former=tuple(self._members.values()) if self._started else (),
             term=self._term,
-            ended=self._verdict,
+            ended=self._recorded_end,
         )
-        self._keeper.start(muster, self._folder, self._dashboard)
-        self._greeting_deadline = time.monotonic() + min(
+        self._coordinator.start(expected, self._folder, self._dashboard)
+        self._hello_deadline = time.monotonic() + min(
             self._settings.heartbeat_timeout, EXIT_GRACE_S
         )
         for ended in self._exits:
-            if any((w.rank, w.pid) == (ended.rank, ended.pid) for w in muster.former):
-                self._keeper.tell(Exited(ended.rank, ended.pid, ended.how))
-        self._keeper.tell(RaiseAlert("coordinator", f"{what}, and was restarted"))
+            if any((w.rank, w.pid) == (ended.rank, ended.pid) for w in expected.former):
+                self._coordinator.send(Exited(ended.rank, ended.pid, ended.how))
+        self._coordinator.send(RaiseAlert("coordinator", f"{what}, and was restarted"))
         if self._halt:
-            self._keeper.tell(self._halt)
+            self._coordinator.send(self._halt)
 
     def _is_ours(self, worker: Worker) -> bool:
-        return self._workers.running.get(worker.rank) == worker.pid
+        return self._fleet.running.get(worker.rank) == worker.pid
 
-    def _explain_missing_verdict(self) -> r.Ended:
+    def _explain_missing_end(self) -> r.Ended:
         told = [e.failure.text for e in self._exits if e.failure and e.failure.kind == "run"]
         if told or not self._has_coordinator:
             return r.Ended(FAILED_STATUS, told[-1] if told else "the coordinator keeps failing")

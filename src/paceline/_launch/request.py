@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Launch:
+    """A script to run, with its arguments, its settings and where its workers go."""
+
     script: str  # A path, or "-m NAME".
     arguments: tuple[str, ...]
     devices: tuple[Device, ...] = ()  # On this host. A cluster has none but its own.
@@ -31,7 +33,7 @@ class Launch:
         return [*as_words(self.script), *self.arguments]
 
 
-def handed_on() -> dict[str, str]:
+def forwarded_environment() -> dict[str, str]:
     """The part of the request that is in the environment, for workers on other hosts."""
     names = ("PACELINE_DIR", "PACELINE_RESUME")
     return {name: os.environ[name] for name in names if name in os.environ}

@@ -5,11 +5,13 @@ from msgspec import Struct
 from paceline._protocol.messages import Route, Worker
 from paceline._protocol.records import Ended
 
-# The ticket holds the secret, so it travels in the environment and never on a command line.
+# A worker's config holds the secret, so it travels in the environment and never on a command line.
 CONFIG_VARIABLE = "PACELINE_WORKER_CONFIG"
 
 
 class Address(Struct, frozen=True):
+    """A host and a port."""
+
     host: str
     port: int
 
@@ -37,6 +39,8 @@ class RemoteHost(Struct, frozen=True, kw_only=True):
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):
+    """What a launcher tells a worker: its rank, its device and the way to its run."""
+
     endpoint: Endpoint
     rank: int
     device: str  # As the worker sees it: its GPU is the only one visible, and so is cuda:0.
@@ -49,17 +53,17 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
 
 
 class ExpectedWorkers(Struct, frozen=True, kw_only=True):
-    """Whom a coordinator should expect."""
+    """The workers that a new coordinator should expect."""
 
     launched: int  # Workers that began the run.
     starting: tuple[int, ...] = ()  # Ranks that no coordinator has met yet.
     former: tuple[Worker, ...] = ()  # The members that the last coordinator had.
     term: int = 0  # Coordinators that this launch has had before.
-    ended: Ended | None = None  # If one of them reached a verdict, it is only to be repeated.
+    ended: Ended | None = None  # If one of them ended the run, its outcome is only to be repeated.
 
 
 class CoordinatorConfig(Struct, frozen=True, kw_only=True):
-    """For a coordinator process."""
+    """What a launcher tells a coordinator's process."""
 
     endpoint: Endpoint
     control_fd: int  # Sockets that already listen: two on loopback,

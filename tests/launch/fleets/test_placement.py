@@ -7,10 +7,9 @@ import stat
 import pytest
 
 from paceline import UsageError
-from paceline._launch.fleets.external.boards import FileBoard, port_for
 from paceline._launch.fleets.external.enlistment import device_for
 from paceline._launch.fleets.external.placement import first_of, read
-from paceline._launch.fleets.external.venue import Venue
+from paceline._launch.fleets.external.rendezvous import FileStore, Rendezvous, port_for
 from paceline._launch.fleets.ray import driver
 from paceline._launch.request import Launch
 from paceline._protocol.configs import Address
@@ -47,6 +46,10 @@ TOKEN = "the-users-own-token"
 @pytest.fixture(autouse=True)
 def _no_token(monkeypatch):
     monkeypatch.delenv("PACELINE_TOKEN", raising=False)
+
+
+def rendezvous(environ):
+    return Rendezvous(read(environ), torchrun_store=None)
 
 
 def test_a_task_of_srun_knows_its_place():
@@ -123,39 +126,39 @@ def test_each_rank_takes_the_gpu_of_its_local_rank_among_those_that_it_sees():
 
 
 def test_tasks_meet_through_a_private_file(tmp_path):
-    assert Venue(read(SRUN), 1.0).find() is None
-    Venue(read(TASK_0), 1.0).invite(4000, b"secret")
+    assert rendezvous(SRUN).find() is None
+    rendezvous(TASK_0).publish(4000, b"secret")
     assert stat.S_IMODE((tmp_path / ".paceline-step-71.2").stat().st_mode) == 0o600
-    addresses, secret = Venue(read(SRUN), 1.0).find()
+    addresses, secret = rendezvous(SRUN).find()
     assert (addresses[0], secret) == (Address("gpu07", 4000), b"secret")
-    assert Venue(read(TASK_0), 1.0).find()[0] == [Address("127.0.0.1", 4000)]
-    assert Venue(read(SRUN | {"SLURM_STEP_ID": "3"}), 1.0).find() is None
+    assert rendezvous(TASK_0).find()[0] == [Address("127.0.0.1", 4000)]
+    assert rendezvous(SRUN | {"SLURM_STEP_ID": "3"}).find() is None
 
 
 def test_with_a_token_the_port_follows_from_the_step(monkeypatch):
     monkeypatch.setenv("PACELINE_TOKEN", TOKEN)
-    assert Venue(read(SRUN), 1.0).find() == ([Address("gpu07", port_for("71.2"))], TOKEN.encode())
+    assert rendezvous(SRUN).find() == ([Address("gpu07", port_for("71.2"))], TOKEN.encode())
     assert port_for("71.2") != port_for("71.3")
     with pytest.raises(UsageError, match="task 0 is on gpu08, but the others look for it on"):
-        Venue(read(SRUN | {"SLURM_PROCID": "0"}), 1.0).listen()
+        rendezvous(SRUN | {"SLURM_PROCID": "0"}).listen()
 
 
 def test_the_users_token_is_written_nowhere(monkeypatch):
     one_node = {"SLURM_STEP_NUM_NODES": "1"}
     monkeypatch.setenv("PACELINE_TOKEN", TOKEN)
-    Venue(read(TASK_0 | one_node), 1.0).invite(4000, TOKEN.encode())
+    rendezvous(TASK_0 | one_node).publish(4000, TOKEN.encode())
     monkeypatch.delenv("PACELINE_TOKEN")
     with pytest.raises(UsageError, match="set for rank 0, but not for rank 3 on gpu08"):
-        Venue(read(SRUN | one_node), 1.0).find()
+        rendezvous(SRUN | one_node).find()
 
 
 def test_a_file_that_is_not_the_users_own_is_not_believed(tmp_path, monkeypatch):
-    board = FileBoard([tmp_path], "word")
-    board.write(b"here")
+    store = FileStore(tmp_path / "word")
+    store.write(b"here")
     (tmp_path / "link").symlink_to("word")
-    assert (board.read(), FileBoard([tmp_path], "link").read()) == (b"here", None)
+    assert (store.read(), FileStore(tmp_path / "link").read()) == (b"here", None)
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    assert board.read() is None
+    assert store.read() is None
 
 
 @pytest.mark.parametrize(

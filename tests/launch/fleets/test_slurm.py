@@ -24,8 +24,8 @@ def slurm(lab, jobs):
 def test_the_other_tasks_go_on_when_task_0_is_killed(jobs, slurm):
     job = slurm.srun("-N2 -n3", jobs.script(HELD), env={"PACELINE_DIR": "run"})
     job.wait_for_work(0, 1, 2)
-    (invitation,) = jobs.home.glob(".paceline-step-*")
-    assert stat.S_IMODE(invitation.stat().st_mode) == 0o600
+    (address_file,) = jobs.home.glob(".paceline-step-*")
+    assert stat.S_IMODE(address_file.stat().st_mode) == 0o600
     os.kill(job.pid(0), signal.SIGKILL)
     job.wait_for_record("departed")
     job.wait_for_work(1, 2)
@@ -36,7 +36,7 @@ def test_the_other_tasks_go_on_when_task_0_is_killed(jobs, slurm):
     assert job.out.count("3 workers, 1 epoch") == job.out.count("trained on 8,000 samples") == 1
     assert "warning: rank 0 on box1" in job.err
     assert (job.folder / "report.html").exists()
-    assert not invitation.exists()
+    assert not address_file.exists()
 
 
 def test_with_a_token_no_file_is_needed_and_a_failed_task_0_keeps_its_node(jobs, slurm):
@@ -83,7 +83,7 @@ def test_a_batch_script_a_lone_task_and_a_tasks_children_have_no_place(jobs, slu
     script.write_text(
         """
 import multiprocessing, subprocess, sys
-from paceline._engines import placement
+from paceline._launch.fleets.external import placement
 
 def look(who):
     place = placement.claim()

@@ -89,8 +89,8 @@ def test_two_nodes_with_no_shared_run_folder_survive_a_death(jobs, lab, rendezvo
         train_cells(samples=8000, epochs=1, step_s=0, hold="go")
         if "PACELINE_TOKEN" in os.environ:
             where = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            invitation = torch.distributed.TCPStore(*where).get("paceline/job/head")
-            assert json.loads(invitation)["secret"] is None
+            address = torch.distributed.TCPStore(*where).get("paceline/job/head")
+            assert json.loads(address)["secret"] is None
         """
     )
     machines = (first := lab.box(), lab.box())

@@ -1,6 +1,5 @@
-"""The worker processes on this host."""
+"""Runs workers as child processes on this host."""
 
-import functools
 import os
 import signal
 import subprocess
@@ -9,16 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, get_args
 
 import msgspec
 
-from paceline._launch import output
-from paceline._launch.admission import TOKEN_VARIABLE
-from paceline._launch.children import Children, Process, describe_exit
-from paceline._launch.devices import Device
-from paceline._launch.echoes import Channel
-from paceline._launch.fleets.interface import WorkerExit
+from paceline._launch.fleets.interface import Post, WorkerExit
+from paceline._launch.network import TOKEN_VARIABLE
+from paceline._launch.processes.children import Children, Process, describe_exit
+from paceline._launch.processes.output import Channel, copy_lines, worker_output
 from paceline._launch.request import Launch
 from paceline._launch.script.bootstrap import Failure
 from paceline._protocol.configs import CONFIG_VARIABLE, Endpoint, RemoteHost, WorkerConfig
@@ -28,7 +25,7 @@ _OUTPUT_GRACE_S = 2.0
 _KILL_GRACE_S = 10.0
 
 
-class Workers:
+class LocalFleet:
     """A `Fleet` of one host. Its ranks are those of `launch.devices`, counted from `first_rank`."""
 
     def __init__(
@@ -36,19 +33,14 @@ class Workers:
         launch: Launch,
         endpoint: Endpoint,
         children: Children,
-        post: Callable[[WorkerExit], None],
-        *,
+        post: Post,
         first_rank: int = 0,
-        outpost: RemoteHost | None = None,
-        write: Callable[[Channel, bytes], None] = output.write,
+        remote_host: RemoteHost | None = None,
+        write: Callable[[Channel, bytes], None] = worker_output.write,
     ) -> None:
-        self._launch = launch
-        self._endpoint = endpoint
-        self._children = children
-        self._post = post
-        self._devices: dict[int, Device] = dict(enumerate(launch.devices, start=first_rank))
-        self._outpost = outpost
-        self._write = write
+        self._launch, self._endpoint, self._remote_host = launch, endpoint, remote_host
+        self._children, self._post, self._write = children, post, write
+        self._devices = dict(enumerate(launch.devices, start=first_rank))
         self._processes: dict[int, Process] = {}
         self._killed_at: dict[int, float] = {}
 
@@ -61,7 +53,7 @@ class Workers:
 
     def start(self, rank: int, *, joiner: bool) -> None:
         launch, device = self._launch, self._devices[rank]
-        ticket = WorkerConfig(
+        config = WorkerConfig(
             endpoint=self._endpoint,
             rank=rank,
             device=device.in_worker,
@@ -70,11 +62,11 @@ class Workers:
             dir=launch.dir,
             resume=launch.resume,
             joiner=joiner,
-            remote_host=self._outpost,
+            remote_host=self._remote_host,
         )
         environment = device.environment(os.environ, len(launch.devices))
         environment.pop(TOKEN_VARIABLE, None)
-        environment[CONFIG_VARIABLE] = msgspec.json.encode(ticket).decode()
+        environment[CONFIG_VARIABLE] = msgspec.json.encode(config).decode()
         environment.setdefault("PYTHONUNBUFFERED", "1")
         report = tempfile.TemporaryFile()  # noqa: SIM115 (the watching thread closes it)
         process = self._processes[rank] = self._children.start(
@@ -104,31 +96,25 @@ class Workers:
             self._killed_at.setdefault(rank, time.monotonic())
 
     def tend(self, members: Collection[int] = (), partition_s: float = 0.0) -> None:
-        """A process that is stuck in a driver or on a dead mount outlasts even SIGKILL."""
+        """Report processes that outlast SIGKILL, as one in a driver or on a dead mount can."""
         for rank, killed_at in list(self._killed_at.items()):
             process = self._processes[rank]
             if time.monotonic() > killed_at + _KILL_GRACE_S and process.returncode is None:
                 del self._killed_at[rank]
                 how = f"(process {process.pid}) cannot be killed"
-                self._post(WorkerExit(rank, process.pid, FAILED_STATUS, how, undead=True))
+                self._post(WorkerExit(rank, process.pid, FAILED_STATUS, how, unkillable=True))
 
     def close(self) -> None:
-        """`Children` ends whatever is left."""
+        """Do nothing, since `Children` ends whatever is left."""
 
     def _watch(self, rank: int, process: Process, report: IO[bytes]) -> None:
-        prefix = output.prefix_for(rank, self._outpost.host if self._outpost else None)
-        sources: dict[Channel, IO[bytes] | None] = {
-            "stdout": process.stdout,
-            "stderr": process.stderr,
-        }
-        copiers = [
-            threading.Thread(
-                target=output.copy_lines,
-                args=(source, functools.partial(self._write, channel), prefix),
-                daemon=True,
-            )
-            for channel, source in sources.items()
-        ]
+        name = f"{self._remote_host.host}:{rank}" if self._remote_host else rank
+
+        def copy(channel: Channel) -> None:
+            source = getattr(process, channel)
+            copy_lines(source, lambda data: self._write(channel, data), f"[{name}] ".encode())
+
+        copiers = [threading.Thread(target=copy, args=(c,), daemon=True) for c in get_args(Channel)]
         for copier in copiers:
             copier.start()
         code = self._children.wait(process)

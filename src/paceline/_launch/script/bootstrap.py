@@ -16,13 +16,15 @@ from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, RunFailed, Us
 
 
 class Failure(msgspec.Struct, frozen=True):
+    """The exception that ended a worker."""
+
     kind: Literal["script", "usage", "run"]
     text: str
     origin: str  # The same for two workers that hit the same bug.
 
 
-class _Hook:
-    """Stands in for Python's own `excepthook`, so that a script's hook can still pass on to it."""
+class _ExceptHook:
+    """Reports a fatal error. It replaces Python's own hook, so a script's can pass on to it."""
 
     def __init__(self, report_fd: int) -> None:
         self._report_fd = report_fd
@@ -81,7 +83,7 @@ def _describe(error: BaseException) -> Failure:
 def main() -> None:
     report_fd, script, *arguments = sys.argv[1:]
     os.set_inheritable(int(report_fd), False)
-    sys.excepthook = sys.__excepthook__ = hook = _Hook(int(report_fd))
+    sys.excepthook = sys.__excepthook__ = hook = _ExceptHook(int(report_fd))
     try:
         interpreter.run_as_main(script, arguments)
     except Exception as error:

@@ -51,7 +51,7 @@ def _load_module(name: str, main: ModuleType) -> CodeType:
 
 
 def _find(name: str) -> ModuleSpec | None:
-    """This runs the packages above it, and what they fail to import is the script's own bug."""
+    """Find a module. That runs its packages, and what they fail to import is the script's bug."""
     try:
         return importlib.util.find_spec(name)
     except ModuleNotFoundError as error:

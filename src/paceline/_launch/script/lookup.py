@@ -1,4 +1,4 @@
-"""Whether a worker would find its script. Nothing of the script's is imported to learn that."""
+"""Checks that a worker would find its script, without importing any of it."""
 
 import contextlib
 import sys
@@ -13,10 +13,10 @@ def title(script: str) -> str:
     return f"script {script}" if module is None else f"module {module}"
 
 
-def obstacle(script: str, home: Path) -> str | None:
+def why_not_runnable(script: str, home: Path) -> str | None:
     """Why Python could not run it from `home`, if that is sure."""
     if (module := module_in(script)) is not None:
-        return _module_obstacle(module, home)
+        return _why_no_module(module, home)
     path = home / script
     try:
         (path / "__main__.py" if (path / "__main__.py").is_file() else path).open("rb").close()
@@ -25,7 +25,7 @@ def obstacle(script: str, home: Path) -> str | None:
     return None
 
 
-def _module_obstacle(module: str, home: Path) -> str | None:
+def _why_no_module(module: str, home: Path) -> str | None:
     top, *below = parts = module.split(".")
     if not all(parts) or "/" in module:
         return "-m takes a dotted name, as in package.train; give a file without -m"
@@ -48,7 +48,7 @@ def _module_obstacle(module: str, home: Path) -> str | None:
 
 
 def _top_level(name: str, home: Path) -> ModuleSpec | None:
-    """An editable install may have a finder of its own."""
+    """Ask every finder, since an editable install may have one of its own."""
     for finder in sys.meta_path:
         path = [str(home), *sys.path] if finder is PathFinder else None
         if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)):
@@ -57,7 +57,7 @@ def _top_level(name: str, home: Path) -> ModuleSpec | None:
 
 
 def _moves_its_modules(package: ModuleSpec) -> bool:
-    """Only running such a package would show where they are."""
+    """Whether it sets `__path__`, so that only running it would show where they are."""
     with contextlib.suppress(OSError):
         return package.origin is not None and b"__path__" in Path(package.origin).read_bytes()
     return False

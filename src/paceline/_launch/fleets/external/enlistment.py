@@ -1,22 +1,27 @@
-"""A worker that an engine started: how it gets a ticket, and how it leaves."""
+"""The worker's side of a torchrun or srun job: how it registers with a launcher, and leaves."""
 
 import atexit
 import contextlib
+import datetime
+import functools
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 
 import torch
+from torch._C._distributed_c10d import TCPStore
 
-from paceline._launch import admission, outpost
-from paceline._launch.admission import TOKEN_VARIABLE
-from paceline._launch.fleets.external import calls as c
+from paceline._launch import network
+from paceline._launch.fleets import messages as m
+from paceline._launch.fleets.external.connection import LauncherConnection
 from paceline._launch.fleets.external.placement import ALONE_VARIABLE, Placement
-from paceline._launch.fleets.external.tether import NoAnswer, Tether
-from paceline._launch.fleets.external.venue import LOOPBACK, Venue
+from paceline._launch.fleets.external.rendezvous import FileStore, LauncherConfig, Rendezvous
+from paceline._launch.fleets.interface import WorkerExit
 from paceline._launch.script.bootstrap import Failure
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol.configs import Address, WorkerConfig
@@ -37,174 +42,207 @@ _RETRY_S = 0.2
 
 
 class Enlistment:
-    """It lasts as long as the process."""
+    """Gets this process its worker config, and reports its exit. It lasts until then."""
 
     def __init__(self, placement: Placement) -> None:
-        self.engine = placement.engine
-        self._placement = placement
-        self._pid = os.getpid()
-        self._tether = Tether(self._on_begun, self._on_lost)
-        self._head: subprocess.Popen[bytes] | None = None
+        self.engine, self._placement, self._pid = placement.engine, placement, os.getpid()
+        self._connection = LauncherConnection(self._on_training_started, self._on_lost)
+        self._launcher: subprocess.Popen[bytes] | None = None
         self._relay = contextlib.ExitStack()
-        self._ticket: WorkerConfig | None = None
-        self._report_as_before, sys.excepthook = sys.excepthook, self._report
+        self._config: WorkerConfig | None = None
+        self._former_excepthook, sys.excepthook = sys.excepthook, self._excepthook
         atexit.register(self._at_exit)
 
     def ticket(self, timeout_s: float) -> WorkerConfig:
-        if self._ticket is None:
-            self._venue = Venue(self._placement, timeout_s)
-            self._ticket = self._ticket_from(self._enrol(timeout_s))
-        return self._ticket
+        """Register with the launcher, once, and return this worker's config."""
+        if self._config is None:
+            store = functools.partial(_TorchrunStore, self._placement, timeout_s)
+            self._rendezvous = Rendezvous(self._placement, store)
+            self._config = self._config_from(self._register(timeout_s))
+        return self._config
 
     def on_signal(self, signum: int) -> None:
-        """Until training begins there is nothing to save, and the others may never come."""
-        if not self._tether.begun:
+        """Stop at once before training starts: nothing needs saving, and peers may never come."""
+        if not self._connection.training_started:
             raise Interrupted(signal_status(signum))
 
     def leave(self, error: BaseException | None) -> None:
         if os.getpid() == self._pid:
-            self._tether.leave(_bye(error))
+            self._connection.leave(WorkerExit(self._placement.rank, self._pid, *_exit_for(error)))
 
-    def _enrol(self, timeout_s: float) -> c.Admit:
-        """A head that outlived the last attempt takes rank 0 back. Otherwise rank 0 starts one."""
-        placement, deadline = self._placement, time.monotonic() + timeout_s
-        knock, who = (
-            c.Knock(placement, self._pid),
-            f"rank {placement.rank} on {placement.node_name}",
-        )
+    def _register(self, timeout_s: float) -> m.Admit:
+        """A launcher that outlived the last attempt takes rank 0 back. Else rank 0 starts one."""
+        own, deadline = self._placement, time.monotonic() + timeout_s
+        request = m.Register(own.rank, self._pid, own.job, own.size, own.node)
+        who = f"rank {own.rank} on {own.node_name}"
         while True:
             try:
-                found = self._venue.find()
-                answer = self._tether.knock(*found, knock) if found else None
-                why = answer.why if isinstance(answer, c.Wait) else "rank 0 has left no word"
-            except NoAnswer as error:
+                found = self._rendezvous.find()
+                answer = self._connection.register(*found, request) if found else None
+                why = answer.text if isinstance(answer, m.Refusal) else "rank 0 has left no word"
+            except ConnectionError as error:
                 answer, why = None, f"nothing is at {error}"
             except Refused as error:
-                if placement.rank != 0:
+                if own.rank != 0:
                     raise UsageError(f"{who} was refused by rank 0's launcher: {error}") from None
                 answer = None
-            if isinstance(answer, c.Admit):
+            if isinstance(answer, m.Admit):
                 return answer
-            if answer is None and placement.rank == 0:
-                return self._start_head(knock)
+            if answer is None and own.rank == 0:
+                return self._start_launcher(request)
             if time.monotonic() > deadline:
                 raise RunFailed(
                     f"{who} found no run to enter in {timeout_s:g} s (formation_timeout): {why}; "
-                    f"{self._venue.advice()}, and if each process is to train by itself, set "
+                    f"{self._rendezvous.advice()}, and if each process is to train by itself, set "
                     f"{ALONE_VARIABLE}=1"
                 )
             time.sleep(_RETRY_S)
 
-    def _start_head(self, knock: c.Knock) -> c.Admit:
-        venue, secret = self._venue, admission.run_secret()
-        folder = venue.memory.read() if venue.memory else None
-        note, posting = (each and each.path for each in (venue.memory, venue.board))
-        with venue.listen() as listener:
+    def _start_launcher(self, request: m.Register) -> m.Admit:
+        rendezvous, secret = self._rendezvous, network.run_secret()
+        folder = rendezvous.folder_store.read() if rendezvous.folder_store else None
+        folder_file, address_file = (
+            str(store.path) if isinstance(store, FileStore) else None
+            for store in (rendezvous.folder_store, rendezvous.address_store)
+        )
+        with rendezvous.listen() as listener:
             port = listener.getsockname()[1]
-            charter = c.Charter(
+            config = LauncherConfig(
                 placement=self._placement,
                 listener_fd=listener.fileno(),
                 script=script_name(),
                 folder=os.fsdecode(folder) if folder else None,
-                note=str(note) if note else None,
-                posting=str(posting) if posting else None,
+                folder_file=folder_file,
+                address_file=address_file,
             )
-            self._head = head = subprocess.Popen(
-                [sys.executable, "-P", "-m", "paceline._launch.fleets.external.head"],
-                env={**os.environ, TOKEN_VARIABLE: secret.decode()},
+            self._launcher = launcher = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.launcher"],
+                env={**os.environ, network.TOKEN_VARIABLE: secret.decode()},
                 stdin=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,  # torchrun signals a worker's whole process group.
             )
-        assert head.stdin is not None
-        with contextlib.suppress(OSError, NoAnswer):
-            with head.stdin:
-                pipe.write(head.stdin, charter)
-            answer = self._tether.knock([Address(LOOPBACK, port)], secret, knock)
-            if isinstance(answer, c.Admit):
+        assert launcher.stdin is not None
+        with contextlib.suppress(OSError):
+            with launcher.stdin:
+                pipe.write(launcher.stdin, config)
+            answer = self._connection.register([Address(network.LOOPBACK, port)], secret, request)
+            if isinstance(answer, m.Admit):
+                rendezvous.publish(port, secret)
                 return answer
-        head.kill()
+        launcher.kill()
         raise RunFailed(f"the launcher that rank 0 started with {sys.executable} did not answer")
 
-    def _ticket_from(self, admit: c.Admit) -> WorkerConfig:
-        placement, endpoint, post, head = (
-            self._placement,
-            admit.endpoint,
-            None,
-            self._tether.address,
-        )
-        assert head is not None
-        self._tether.follow()
-        if self._head:
-            self._venue.invite(head.port, endpoint.secret)
-        if admit.public_port:
-            coordinator = Address(head.host, admit.public_port)
-            relayed = outpost.relayed(
-                [coordinator], endpoint.secret, placement.node_name, endpoint.flags
-            )
-            endpoint, post = self._relay.enter_context(relayed)
-        device = device_for(placement.local_rank, torch.cuda.device_count())
+    def _config_from(self, admit: m.Admit) -> WorkerConfig:
+        own, endpoint, remote_host = self._placement, admit.endpoint, None
+        if admit.public_port and self._connection.address:
+            coordinator = Address(self._connection.address.host, admit.public_port)
+            relay = network.relayed([coordinator], endpoint.secret, own.node_name, endpoint.flags)
+            endpoint, remote_host = self._relay.enter_context(relay)
+        device = device_for(own.local_rank, torch.cuda.device_count())
         if device != "cpu":
             torch.cuda.set_device(device)
         return WorkerConfig(
             endpoint=endpoint,
-            rank=placement.rank,
+            rank=own.rank,
             device=device,
             label=device,
             home=str(Path.cwd()),
             dir=admit.folder,
             resume=admit.folder is not None,
             joiner=admit.joiner,
-            remote_host=post,
+            remote_host=remote_host,
         )
 
-    def _on_begun(self, folder: str) -> None:
-        if self._venue.memory:
+    def _on_training_started(self, folder: str) -> None:
+        if self._rendezvous.folder_store:
             with contextlib.suppress(PacelineError):
-                self._venue.memory.write(os.fsencode(folder))
+                self._rendezvous.folder_store.write(os.fsencode(folder))
 
     def _on_lost(self) -> None:
         if self._placement.local_rank == 0:
             where = self._placement.node_name
             Terminal().warn(f"warning: {where} has lost the launcher that rank 0 started")
 
-    def _report(
+    def _excepthook(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         """Our own errors end the process as they end `paceline run`: one line, and a status."""
         if not isinstance(error, UsageError | RunFailed) or os.getpid() != self._pid:
-            self._report_as_before(kind, error, trace)
+            self._former_excepthook(kind, error, trace)
             self.leave(error)
             return
         self.leave(error)
-        if self._tether.over is None or str(error) not in self._tether.over.reason:
+        if self._connection.outcome is None or str(error) not in self._connection.outcome.reason:
             Terminal().warn(f"error: {error}")
-        sys.exit(_bye(error).code)
+        sys.exit(_exit_for(error)[0])
 
     def _at_exit(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        self.leave(None)
-        self._tether.linger()
-        self._relay.close()
-        if self._head:
-            self._head.poll()
+        if os.getpid() == self._pid:
+            self.leave(None)
+            self._connection.linger()
+            self._relay.close()
+            if self._launcher:
+                self._launcher.poll()
+
+
+@dataclass(frozen=True)
+class _TorchrunStore:
+    """One key of torchrun's store. It makes no process group, so the script still can."""
+
+    placement: Placement
+    timeout_s: float
+    name: str
+
+    def read(self) -> bytes | None:
+        with self._open() as (store, key):
+            return store.get(key) if store.check([key]) else None
+
+    def write(self, value: bytes) -> None:
+        with self._open() as (store, key):
+            store.set(key, value)  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[tuple[TCPStore, str]]:
+        own = self.placement
+        try:
+            yield _connect(own, self.timeout_s), f"paceline/{own.job}/{self.name}"
+        except RuntimeError as error:
+            why = str(error).strip().partition("\n")[0]
+            raise RunFailed(
+                f"rank {own.rank} cannot use torchrun's store at {own.first_node}:"
+                f"{own.store_port} ({why}); see what torchrun printed on that node"
+            ) from None
+
+
+@functools.cache
+def _connect(placement: Placement, timeout_s: float) -> TCPStore:
+    """With no world size, it is not counted among the clients that `init_process_group` awaits."""
+    assert placement.store_port is not None
+    return TCPStore(
+        placement.first_node,
+        placement.store_port,
+        is_master=placement.hosts_store,
+        timeout=datetime.timedelta(seconds=timeout_s),
+        wait_for_workers=False,
+        multi_tenant=True,
+    )
 
 
 def device_for(local_rank: int, gpus: int) -> str:
-    """A task that is shown only its own GPU has it as cuda:0. Ranks beyond the GPUs share them."""
+    """A rank's device. One that sees only its own GPU has it as cuda:0; extra ranks share GPUs."""
     return f"cuda:{local_rank % gpus}" if gpus else "cpu"
 
 
-def _bye(error: BaseException | None) -> c.Bye:
+def _exit_for(error: BaseException | None) -> tuple[int, str, Failure | None]:
     if error is None:
-        return c.Bye(0, "left")
+        return 0, "left", None
     if isinstance(error, SystemExit):
         code = error.code if isinstance(error.code, int) else int(error.code is not None)
-        return c.Bye(code, f"exited with status {code}")
+        return code, f"exited with status {code}", None
     text = str(error).encode(errors="backslashreplace").decode()[:10_000]
     if isinstance(error, UsageError):
-        return c.Bye(USAGE_STATUS, "failed", Failure("usage", text, text))
+        return USAGE_STATUS, "failed", Failure("usage", text, text)
     if isinstance(error, RunFailed):
-        return c.Bye(FAILED_STATUS, "failed", Failure("run", text, text))
-    return c.Bye(FAILED_STATUS, f"raised {type(error).__name__}")
+        return FAILED_STATUS, "failed", Failure("run", text, text)
+    return FAILED_STATUS, f"raised {type(error).__name__}", None

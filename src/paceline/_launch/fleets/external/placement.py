@@ -1,4 +1,4 @@
-"""Where torchrun or srun has put this process, as its environment tells."""
+"""Reads this process's rank and node from the variables that torchrun or srun has set."""
 
 import multiprocessing
 import os
@@ -20,6 +20,8 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # Slurm's ids from here on are for the batch script
 
 
 class Placement(Struct, frozen=True, kw_only=True):
+    """A process's rank and node, within a job that an engine (torchrun or srun) has started."""
+
     engine: Literal["torchrun", "srun"]
     job: str  # The same for all ranks, and across restarts.
     rank: int
@@ -34,28 +36,28 @@ class Placement(Struct, frozen=True, kw_only=True):
     private: str | None = None  # A folder of that agent's, which outlasts its restarts.
 
     @property
-    def mark(self) -> str:
+    def identity(self) -> str:
         return f"{self.engine} {self.job} {self.rank}"
 
 
 def claim() -> Placement | None:
-    """This process's place in a cohort. Its children inherit the variables, but no place."""
+    """Take this process's placement. Its children inherit the variables, but get none."""
     placement = read(os.environ)
-    if placement is None or os.environ.get(_TAKEN_VARIABLE) == placement.mark:
+    if placement is None or os.environ.get(_TAKEN_VARIABLE) == placement.identity:
         return None
-    os.environ[_TAKEN_VARIABLE] = placement.mark
+    os.environ[_TAKEN_VARIABLE] = placement.identity
     return None if _is_a_parents(placement) else placement
 
 
 def read(environ: Mapping[str, str]) -> Placement | None:
-    """Under `srun torchrun`, torchrun's ranks are the ones that count."""
+    """The placement that variables describe. Under `srun torchrun`, torchrun's counts."""
     if "TORCHELASTIC_RUN_ID" in environ:
         return _torchrun(environ)
     return _srun(environ) if "SLURM_STEP_NUM_TASKS" in environ else None
 
 
 def first_of(node_list: str) -> str:
-    """From one of Slurm's lists, such as gpu[07-09,12],cpu3."""
+    """The first node in one of Slurm's lists, such as gpu[07-09,12],cpu3."""
     entry = re.match(r"(?:[^,\[\]\s]|\[\d+(?:[-,]\d+)*\])+(?=,|$)", node_list.strip())
     if entry is None:
         raise UsageError(f"SLURM_STEP_NODELIST is {node_list!r}, which is not a list of nodes")
@@ -63,12 +65,12 @@ def first_of(node_list: str) -> str:
 
 
 def _torchrun(environ: Mapping[str, str]) -> Placement | None:
-    told = _Variables("torchrun", environ)
-    size = told.number("WORLD_SIZE")
+    variables = _Variables("torchrun", environ)
+    size = variables.number("WORLD_SIZE")
     # A single worker needs a launcher only to find its run again after a restart.
-    if size == 1 and not told.number("TORCHELASTIC_MAX_RESTARTS"):
+    if size == 1 and not variables.number("TORCHELASTIC_MAX_RESTARTS"):
         return None
-    rank = told.number("RANK", below=size)
+    rank = variables.number("RANK", below=size)
     error_file = Path(environ.get("TORCHELASTIC_ERROR_FILE", ""))
     as_usual = error_file.match("*/attempt_*/*/error.json")
     return Placement(
@@ -76,39 +78,41 @@ def _torchrun(environ: Mapping[str, str]) -> Placement | None:
         job=environ["TORCHELASTIC_RUN_ID"],
         rank=rank,
         size=size,
-        local_rank=told.number("LOCAL_RANK"),
-        node=told.number("GROUP_RANK"),
-        nodes=told.number("GROUP_WORLD_SIZE"),
-        first_node=told.text("MASTER_ADDR"),
+        local_rank=variables.number("LOCAL_RANK"),
+        node=variables.number("GROUP_RANK"),
+        nodes=variables.number("GROUP_WORLD_SIZE"),
+        first_node=variables.text("MASTER_ADDR"),
         node_name=socket.gethostname(),
-        store_port=told.number("MASTER_PORT", below=2**16),
+        store_port=variables.number("MASTER_PORT", below=2**16),
         hosts_store=rank == 0 and environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
         private=str(error_file.absolute().parents[2]) if as_usual else None,
     )
 
 
 def _srun(environ: Mapping[str, str]) -> Placement | None:
-    told = _Variables("srun", environ)
-    size = told.number("SLURM_STEP_NUM_TASKS")
+    variables = _Variables("srun", environ)
+    size = variables.number("SLURM_STEP_NUM_TASKS")
     # In the shell of `srun --pty`, only one of the tasks takes commands.
     if size == 1 or "SLURM_PTY_PORT" in environ:
         return None
-    if (step := told.number("SLURM_STEP_ID")) >= _SPECIAL_STEPS:
+    if (step := variables.number("SLURM_STEP_ID")) >= _SPECIAL_STEPS:
         return None
     return Placement(
         engine="srun",
-        job=f"{told.number('SLURM_JOB_ID')}.{step}",
-        rank=told.number("SLURM_PROCID", below=size),
+        job=f"{variables.number('SLURM_JOB_ID')}.{step}",
+        rank=variables.number("SLURM_PROCID", below=size),
         size=size,
-        local_rank=told.number("SLURM_LOCALID"),
-        node=told.number("SLURM_NODEID"),
-        nodes=told.number("SLURM_STEP_NUM_NODES"),
-        first_node=first_of(told.text("SLURM_STEP_NODELIST")),
+        local_rank=variables.number("SLURM_LOCALID"),
+        node=variables.number("SLURM_NODEID"),
+        nodes=variables.number("SLURM_STEP_NUM_NODES"),
+        first_node=first_of(variables.text("SLURM_STEP_NODELIST")),
         node_name=environ.get("SLURMD_NODENAME") or socket.gethostname(),
     )
 
 
 class _Variables:
+    """Reads an engine's variables, and names any that is missing or malformed."""
+
     def __init__(self, engine: str, environ: Mapping[str, str]) -> None:
         self._engine = engine
         self._environ = environ
@@ -134,11 +138,11 @@ class _Variables:
 
 
 def _is_a_parents(placement: Placement) -> bool:
-    """A script may start processes before it makes a `Run`, or without ever making one."""
+    """Whether it was inherited: a script may start processes before it makes a `Run`."""
     if (parent := multiprocessing.parent_process()) is None:
         return False
     try:
         theirs = read(psutil.Process(parent.pid).environ())
     except (psutil.Error, UsageError):
         return False
-    return theirs is not None and theirs.mark == placement.mark
+    return theirs is not None and theirs.identity == placement.identity

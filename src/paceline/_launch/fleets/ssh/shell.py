@@ -9,22 +9,29 @@ import os
 import secrets
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import threading
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
-from paceline._launch.children import Children, describe_exit
-from paceline._launch.cluster.spec import Cluster, Host, Ssh, where
-from paceline._launch.request import handed_on
+from paceline._launch.cluster.spec import Cluster, Host, Ssh
+from paceline._launch.network import LOOPBACK, CoordinatorAddress
+from paceline._launch.processes.children import Children, Process, describe_exit
+from paceline._launch.request import forwarded_environment
+from paceline._protocol.configs import Address
 from paceline._protocol.errors import PacelineError
 from paceline._protocol.messages import VERSION
 from paceline._transport import pipe
 
 GREETING_S = 60.0
+MAX_LOGINS = 8  # At one time. A jump host's sshd turns away more than ten.
+UNREACHABLE_FIX = (
+    "set coordinator.host to an address that it can reach and open coordinator.port to it, or set "
+    "tunnel: true"
+)
 
 _MARK = "PACELINE-"
 _SSH_FAILED = 255
@@ -41,7 +48,7 @@ class HostError(PacelineError):
 
 
 def greet() -> IO[bytes]:
-    """The first thing for such a module to do. Returns the pipe for its reports."""
+    """Tell the other end that the module has started, and return the pipe for its messages."""
     reports = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A stray print must not get in among them.
     reports.write(f"\n{_MARK}HERE {VERSION}\n".encode())
@@ -53,6 +60,13 @@ def is_local(host: Host) -> bool:
     return host.host == "localhost" and host.ssh == Ssh()
 
 
+def listen_address(cluster: Cluster) -> Address:
+    """Where the coordinator listens: only on loopback, if all hosts come through ssh."""
+    named = cluster.coordinator.host or cluster.coordinator.port
+    direct = any(not host.tunnel and not is_local(host) for host in cluster.hosts)
+    return Address("" if named or direct else LOOPBACK, cluster.coordinator.port or 0)
+
+
 def path_of(host: Host) -> str:
     if host.path is not None:
         return host.path
@@ -61,7 +75,7 @@ def path_of(host: Host) -> str:
 
 
 def ssh_command(host: Host, forward: tuple[str, int] | None = None) -> list[str]:
-    """`forward` is a socket's path there, and the port here that it leads to."""
+    """The login command. `forward` is a socket's path there and the port here that it leads to."""
     if is_local(host):
         return ["sh", "-s"]
     ssh, words = host.ssh, ["ssh", "-T"]
@@ -78,22 +92,35 @@ def ssh_command(host: Host, forward: tuple[str, int] | None = None) -> list[str]
 
 
 class Shell:
-    """One module on one host. Its one argument is the host's name."""
+    """One ssh session, which runs one of our modules with the host's name as its argument."""
 
-    def __init__(
-        self, cluster: Cluster, index: int, module: str, children: Children, tunnel_to: int
-    ) -> None:
-        """`tunnel_to` is the port here for a host that has a tunnel. Raises `HostError`."""
-        self.host = host = cluster.hosts[index]
-        tunnelled = host.tunnel and not is_local(host)
-        self.tunnel = f"/tmp/paceline-{secrets.token_hex(8)}.sock" if tunnelled else None
-        self._children = children
-        self._complaints: deque[str] = deque(maxlen=5)
-        self._lock = threading.Lock()
-        command = ssh_command(host, (self.tunnel, tunnel_to) if self.tunnel else None)
+    def __init__(self, cluster: Cluster, index: int, children: Children, port: int) -> None:
+        """`port` is the coordinator's, here."""
+        self.cluster, self.index, self.host = cluster, index, cluster.hosts[index]
+        tunnelled = self.host.tunnel and not is_local(self.host)
+        self._tunnel = f"/tmp/paceline-{secrets.token_hex(8)}.sock" if tunnelled else None
+        self._children, self._port = children, port
+        self._process: Process | None = None
+        self._killed = False
+        self._last_error = ""
+        self._write_lock = threading.Lock()
+
+    def coordinator_address(self, secret: bytes) -> CoordinatorAddress:
+        named = LOOPBACK if is_local(self.host) else self.cluster.coordinator.host
+        names = (named or socket.gethostname(),)
+        return CoordinatorAddress(secret, self._port, names, not named, self._tunnel)
+
+    def start(self, module: str) -> None:
+        """Log in, and wait for the module's greeting. Raises `HostError`.
+
+        Nothing may be written before this returns, as sh would read it.
+        """
+        host = self.host
+        if self._killed:
+            raise HostError(f"ssh to {host.host} was cancelled", "the run has ended")
         try:
-            self._process = children.spawn(
-                command,
+            process = self._children.spawn(
+                ssh_command(host, (self._tunnel, self._port) if self._tunnel else None),
                 cwd=Path.home() if is_local(host) and Path.home().is_dir() else None,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -101,31 +128,29 @@ class Shell:
             )
         except OSError as error:
             raise HostError(f"cannot run ssh: {error.strerror}", "install OpenSSH") from None
-        self._listener = threading.Thread(target=self._collect_complaints, daemon=True)
-        self._listener.start()
-        env = handed_on() | cluster.env | host.env
-        self._send(os.fsencode(_script(host, env, module, self.tunnel)))
-
-    def await_greeting(self) -> None:
-        """Raises `HostError`. Nothing may be written before this returns, as sh would read it."""
-        assert self._process.stdout is not None
+        self._stdin, self._stdout = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
+        self._process = process
+        self._errors = threading.Thread(target=self._read_errors, args=(process,), daemon=True)
+        self._errors.start()
+        env = forwarded_environment() | self.cluster.env | host.env
+        self._send(os.fsencode(_script(host, env, module, self._tunnel)))
         with self.deadline(GREETING_S):
             # Login scripts may print what they like first.
-            while line := self._process.stdout.readline(_MAX_LINE_BYTES):
+            while line := self._stdout.readline(_MAX_LINE_BYTES):
                 if line.startswith(_MARK.encode()):
-                    self._judge(line.decode(errors="replace").removeprefix(_MARK).split())
+                    self._check_greeting(line.decode(errors="replace").removeprefix(_MARK).split())
                     return
-            raise self._failure_to_start(self.wait())
+            raise self._failure_to_start(self.explain_exit(), process.returncode)
 
     @contextlib.contextmanager
-    def deadline(self, patience_s: float) -> Iterator[None]:
-        """If the block takes longer, ssh is killed, and so a `read` in it ends."""
+    def deadline(self, timeout_s: float) -> Iterator[None]:
+        """Kill ssh if the block takes longer, so that a `read` in it ends."""
 
         def give_up() -> None:
-            self._complaints.append(f"no answer in {patience_s:g} s")
+            self._last_error = f"no answer in {timeout_s:g} s"
             self.kill()
 
-        timer = threading.Timer(patience_s, give_up)
+        timer = threading.Timer(timeout_s, give_up)
         timer.daemon = True
         timer.start()
         try:
@@ -134,58 +159,54 @@ class Shell:
             timer.cancel()
 
     def write(self, value: object) -> None:
-        """If the host is gone this is lost, and `read` soon says so."""
-        self._send(pipe.pack(value))
+        """Send a message. If the host is gone it is lost, and `read` soon says so."""
+        if self._process:
+            self._send(pipe.pack(value))
 
     def read(self, kind: Any) -> Any:
-        """Raises `EOFError` at the end."""
-        assert self._process.stdout is not None
-        return pipe.read(self._process.stdout, kind)
+        """The next message. Raises `EOFError` at the end."""
+        return pipe.read(self._stdout, kind)
 
     def hang_up(self) -> None:
         """Tell the module to tidy up and go."""
-        assert self._process.stdin is not None
-        with self._lock, contextlib.suppress(OSError):
-            self._process.stdin.close()
+        with self._write_lock, contextlib.suppress(OSError):
+            self._stdin.close()
 
     def kill(self) -> None:
-        self._children.signal(self._process, signal.SIGKILL)
+        self._killed = True
+        if self._process:
+            self._children.signal(self._process, signal.SIGKILL)
 
-    def wait(self) -> int:
-        """For the reader, once it has read the end."""
-        assert self._process.stdout is not None
+    def explain_exit(self) -> str:
+        """Hang up, wait for ssh to end, and say why it did. Only the reader may call this."""
+        assert self._process is not None
         self.hang_up()
-        self._process.stdout.close()
+        self._stdout.close()
         try:
             code = self._children.wait(self._process, _EXIT_S)
         except subprocess.TimeoutExpired:
             # ssh outlasts its command on a link that is cut, or for a login script's daemon.
             self.kill()
             code = self._children.wait(self._process)
-        self._listener.join(1.0)
-        return code
-
-    def last_words(self, code: int) -> str:
-        return self._complaints[-1] if self._complaints else f"ssh {describe_exit(code)}"
+        self._errors.join(1.0)
+        return self._last_error or f"ssh {describe_exit(code)}"
 
     def _send(self, data: bytes) -> None:
-        assert self._process.stdin is not None
-        with self._lock, contextlib.suppress(OSError, ValueError):
-            self._process.stdin.write(data)
-            self._process.stdin.flush()
+        with self._write_lock, contextlib.suppress(OSError, ValueError):
+            self._stdin.write(data)
+            self._stdin.flush()
 
-    def _collect_complaints(self) -> None:
-        assert self._process.stderr is not None
-        with self._process.stderr as lines:
+    def _read_errors(self, process: Process) -> None:
+        with cast(IO[bytes], process.stderr) as lines:
             while line := lines.readline(_MAX_LINE_BYTES):
                 if text := line.decode(errors="replace").strip():
-                    self._complaints.append(text)
+                    self._last_error = text
 
-    def _judge(self, words: list[str]) -> None:
+    def _check_greeting(self, words: list[str]) -> None:
         host = self.host
         if words == ["HERE", str(VERSION)]:
             return
-        self.wait()
+        self.explain_exit()
         if words == ["NO-TUNNEL"]:
             fix = "a tunnel needs AllowTcpForwarding and AllowStreamLocalForwarding in its sshd"
             raise HostError(f"ssh to {host.host} could not forward a socket", fix, "tunnel")
@@ -201,8 +222,8 @@ class Shell:
             "install the same release on both",
         )
 
-    def _failure_to_start(self, code: int) -> HostError:
-        host, said = self.host, self.last_words(code)
+    def _failure_to_start(self, said: str, code: int) -> HostError:
+        host = self.host
         if code != _SSH_FAILED and code >= 0:
             fix = "install this release of Paceline there, for Python 3.11 or later, or set python"
             return HostError(f"Paceline does not start on {host.host}: {said}", fix, "python")
@@ -215,17 +236,12 @@ class Shell:
         return HostError(f"ssh to {host.host} failed: {said.rstrip('.')}", fix)
 
 
-def blame(cluster: Cluster, index: int, error: HostError) -> str:
-    field = f"hosts[{index}]" + (f".{error.key}" if error.key else "")
-    return f"{where(cluster, field)}: {error}"
-
-
 def pythons(host: Host) -> list[str]:
     return [host.python] if host.python else [sys.executable, "python3"]
 
 
 def _script(host: Host, env: dict[str, str], module: str, tunnel: str | None) -> str:
-    """One compound command, so that sh has read all of it before any of it runs."""
+    """The shell script: one compound command, so that sh reads all before it runs any."""
     arguments = shlex.join(["-P", "-m", module, host.host])
     lines = []
     if tunnel:
@@ -246,7 +262,7 @@ def _script(host: Host, env: dict[str, str], module: str, tunnel: str | None) ->
 
 
 def _word(path: str) -> str:
-    """Only a leading ~ means anything."""
+    """Quote a path for sh, so that only a leading ~ is expanded."""
     if path == "~" or path.startswith("~/"):
         return f'"$HOME"{shlex.quote(path[1:]) if path[1:] else ""}'
     return shlex.quote(path)

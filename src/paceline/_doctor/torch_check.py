@@ -10,22 +10,22 @@ from types import ModuleType
 
 import msgspec
 
-from paceline._doctor import questions as q
+from paceline._doctor import messages as m
 
 
-def _try_gpu(torch: ModuleType, index: int) -> q.Gpu | q.Failed:
-    """Only running a kernel shows that this build has any for the card."""
+def _try_gpu(torch: ModuleType, index: int) -> m.Gpu | m.Failed:
+    """Run a kernel, since nothing else shows that this build has any for the card."""
     try:
         (torch.ones(1, device=f"cuda:{index}") + 1).item()
-        return q.Gpu(torch.cuda.get_device_name(index))
+        return m.Gpu(torch.cuda.get_device_name(index))
     except Exception as error:
-        return q.Failed(str(error).strip().partition("\n")[0] or type(error).__name__)
+        return m.Failed(str(error).strip().partition("\n")[0] or type(error).__name__)
 
 
 def main() -> None:
     torch = importlib.import_module("torch")  # Here, so that no import of the doctor loads it.
     distributed = torch.distributed.is_available()
-    found = q.Torch(
+    found = m.Torch(
         version=str(torch.__version__),
         cuda=torch.version.cuda,
         gloo=distributed and torch.distributed.is_gloo_available(),

@@ -1,20 +1,82 @@
-"""A run's token, and the address at which it admits other hosts."""
+"""How hosts reach a run: its token, its listening sockets, and a remote host's relay."""
 
+import contextlib
 import errno
 import os
 import re
 import secrets
 import socket
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from paceline._protocol.configs import Address
+import psutil
+from msgspec import Struct
+from msgspec.structs import replace
+
+from paceline._protocol.configs import Address, Endpoint, RemoteHost
 from paceline._protocol.errors import UsageError
 from paceline._run_folder.folder import TOKEN
+from paceline._transport.relay import Relay
 
+LOOPBACK = "127.0.0.1"
 TOKEN_VARIABLE = "PACELINE_TOKEN"
 
 _MIN_TOKEN, _MAX_TOKEN = 16, 1024
 _ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:/\s]+)):)?(?P<port>[0-9]{1,5})")
+
+
+class CoordinatorAddress(Struct, frozen=True):
+    """Tells a remote host where to look for the coordinator, and the run's token."""
+
+    secret: bytes
+    port: int
+    names: tuple[str, ...]  # To try in turn,
+    after_ssh_client: bool = False  # after the address from which ssh came.
+    tunnel: str | None = None  # Or else the socket that ssh forwards.
+
+    def relay(
+        self, host: str, flags: Mapping[str, str], own_address: str | None
+    ) -> contextlib.AbstractContextManager[tuple[Endpoint, RemoteHost]]:
+        client = os.environ.get("SSH_CONNECTION", "").split()[:1] if self.after_ssh_client else []
+        direct = [Address(name, self.port) for name in dict.fromkeys([*client, *self.names])]
+        addresses: Sequence[Address | str] = [self.tunnel] if self.tunnel else direct
+        return relayed(addresses, self.secret, host, flags, own_address)
+
+
+@contextlib.contextmanager
+def relayed(
+    addresses: Sequence[Address | str],
+    secret: bytes,
+    host: str,
+    flags: Mapping[str, str],
+    own_address: str | None = None,
+) -> Iterator[tuple[Endpoint, RemoteHost]]:
+    """Run a relay for this host's workers, and yield what they need of it. Raises `RunFailed`."""
+    with (
+        contextlib.closing(Relay(addresses, secret)) as relay,
+        tempfile.TemporaryDirectory(prefix="paceline-", ignore_cleanup_errors=True) as spool,
+    ):
+        route = replace(relay.route, address=own_address or relay.route.address)
+        yield relay.endpoint(flags), RemoteHost(host=host, route=route, spool=spool)
+
+
+def address_of(host: str, interface: str | None) -> str | None:
+    """This host's address on an interface. A `UsageError` goes on from the setting's name."""
+    if not interface:
+        return None
+    usable = {
+        name: sorted(
+            (entry.family != socket.AF_INET, entry.address)
+            for entry in entries
+            if entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address
+        )
+        for name, entries in psutil.net_if_addrs().items()
+    }
+    if not usable.get(interface):
+        names = ", ".join(f"{name} ({found[0][1]})" for name, found in usable.items() if found)
+        raise UsageError(f"is {interface}, but {host} has addresses only on {names}")
+    return usable[interface][0][1]
 
 
 def run_secret() -> bytes:
@@ -24,7 +86,7 @@ def run_secret() -> bytes:
 
 
 def given_secret(file: Path | None) -> bytes:
-    """For reaching a run on another host."""
+    """The token of a run on another host, from a file or else the environment."""
     if file is None:
         if given := os.environ.get(TOKEN_VARIABLE):
             return _checked(given, TOKEN_VARIABLE)

@@ -8,7 +8,7 @@ from paceline._launch.fleets.ssh import shell
 from paceline._launch.request import Launch
 
 
-def plan(launch: Launch) -> Iterator[str]:
+def plan(launch: Launch, ray: str | None, workers: int | None) -> Iterator[str]:
     yield f"script       {shlex.join(launch.command)}"
     yield f"folder       {launch.dir or 'chosen by the script, or else under runs/'}" + (
         ", resumed" if launch.resume else ""
@@ -27,6 +27,8 @@ def plan(launch: Launch) -> Iterator[str]:
         yield f"rank {rank:<8}{device.label}"
     if launch.cluster:
         yield from _hosts(launch.cluster)
+    if ray:
+        yield f"ray          {ray}; workers: {workers or 'one for each GPU, or else one'}"
 
 
 def _hosts(cluster: Cluster) -> Iterator[str]:

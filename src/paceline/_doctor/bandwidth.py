@@ -1,7 +1,7 @@
-"""Times a link through a host's relay and the coordinator's gate, as a run's bytes go.
+"""Measures bandwidth through a host's relay and the coordinator's gateway, as a run's bytes go.
 
-The meter sits behind the gate, where the coordinator would. Transfers double in size and each is
-answered, so a slow link is soon done with, and nothing is left in flight to slow the next host's.
+Transfers double in size and each is answered, so a slow link is soon done with, and nothing is left
+in flight to slow the next host's.
 """
 
 import asyncio
@@ -11,11 +11,11 @@ import struct
 import time
 from collections.abc import Iterator
 
-from paceline._doctor.questions import Speed
+from paceline._doctor.messages import Speed
 from paceline._protocol.configs import Endpoint
 from paceline._transport.checkpoint_server import CheckpointServer
 from paceline._transport.gateway import Gateway
-from paceline._transport.streams import CHUNK_BYTES, Background, Porter, Stream, stream_on, tune
+from paceline._transport.streams import CHUNK_BYTES, Background, Porter, Stream
 
 MEASURE_S = 20.0
 
@@ -25,30 +25,25 @@ _SIZES = struct.Struct("!II")  # Bytes that follow, and bytes wanted back.
 
 
 @contextlib.contextmanager
-def standing_in(public: socket.socket, secret: bytes) -> Iterator[None]:
-    """For the coordinator, on its port."""
-    porter = Porter()
+def serving(public: socket.socket, secret: bytes) -> Iterator[None]:
+    """Answer measurements on the coordinator's port, from behind a real gateway."""
 
-    async def serve(sock: socket.socket) -> None:
-        with contextlib.closing(await stream_on(sock)) as link:
-            tune(sock)
-            with porter.stranger():
-                await link.challenge(secret)
-            while True:
-                up_bytes, down_bytes = _SIZES.unpack(await link.reader.readexactly(_SIZES.size))
-                await _take(link, up_bytes)
-                await _give(link, down_bytes)
+    async def answer(link: Stream) -> None:
+        while True:
+            up_bytes, down_bytes = _SIZES.unpack(await link.reader.readexactly(_SIZES.size))
+            await _receive(link, up_bytes)
+            await _send(link, down_bytes)
 
     with (
         socket.create_server(("127.0.0.1", 0)) as inner,
-        socket.create_server(("127.0.0.1", 0)) as errands,
-        contextlib.closing(Background("paceline-meter")) as background,
+        socket.create_server(("127.0.0.1", 0)) as local,
+        contextlib.closing(Background("paceline-bandwidth")) as background,
     ):
-        background.start(porter.accept(inner, serve))
+        background.start(Porter().serve(inner, secret, answer))
         endpoint = Endpoint("127.0.0.1", inner.getsockname()[1], secret, {})
-        depot = CheckpointServer("", lambda: None)
-        gate = Gateway(endpoint, depot, local=errands, public=public, refused=lambda _: None)
-        with contextlib.closing(gate):
+        checkpoints = CheckpointServer("", lambda: None)
+        gateway = Gateway(endpoint, checkpoints, local=local, public=public, refused=lambda _: None)
+        with contextlib.closing(gateway):
             yield
 
 
@@ -74,17 +69,17 @@ async def _rate(link: Stream, *, up: bool) -> int:
 async def _time(link: Stream, up_bytes: int, down_bytes: int) -> float:
     began = time.perf_counter()
     await link.send(_SIZES.pack(up_bytes, down_bytes))
-    await _give(link, up_bytes)
-    await _take(link, down_bytes)
+    await _send(link, up_bytes)
+    await _receive(link, down_bytes)
     return time.perf_counter() - began
 
 
-async def _give(link: Stream, size_bytes: int) -> None:
-    """Zeros will do: under TLS nothing on the way can compress them."""
+async def _send(link: Stream, size_bytes: int) -> None:
+    """Send zeros, which nothing on the way can compress under TLS."""
     for start in range(0, size_bytes, CHUNK_BYTES):
         await link.send(bytes(min(CHUNK_BYTES, size_bytes - start)))
 
 
-async def _take(link: Stream, size_bytes: int) -> None:
+async def _receive(link: Stream, size_bytes: int) -> None:
     for start in range(0, size_bytes, CHUNK_BYTES):
         await link.reader.readexactly(min(CHUNK_BYTES, size_bytes - start))

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from paceline._launch.join import address_in, calling
+from paceline._launch.join import address_in, connect
 from paceline._monitor import words
 from paceline._monitor.sinks import exports
 from paceline._monitor.sinks.log import NEWER, LogReader
@@ -48,14 +48,14 @@ def report(
     ] = None,
 ) -> None:
     """Rebuild a run's report.html from its log, or write the exports that flags name."""
-    reader, story = _read(folder)
+    reader, summary = _read(folder)
     if not any((html, csv, log, trace_, tensorboard)):
         html = folder / exports.REPORT
     files: list[tuple[Path | None, Callable[[], Iterable[str]]]] = [
-        (html, lambda: exports.report(story, live=is_live(folder))),
-        (csv, lambda: exports.table(story)),
-        (log, lambda: exports.text_log(story)),
-        (trace_, lambda: trace(reader.records(), story)),
+        (html, lambda: exports.report(summary, live=is_live(folder))),
+        (csv, lambda: exports.table(summary)),
+        (log, lambda: exports.text_log(summary)),
+        (trace_, lambda: trace(reader.records(), summary)),
     ]
     for path, _ in files:
         if path and path.resolve().parent == folder.resolve() and path.suffix == ".jsonl":
@@ -65,7 +65,7 @@ def report(
             exports.save(path, render())
             Terminal().warn(f"wrote {path}")
     if tensorboard:
-        write_events(tensorboard, reader.records(), story)
+        write_events(tensorboard, reader.records(), summary)
         Terminal().warn(f"wrote events in {tensorboard}")
 
 
@@ -76,8 +76,8 @@ def status(
 ) -> None:
     """Say where a run stands: its phase, its workers and its progress."""
     if address_in(target) or token_file:
-        with calling(target, token_file) as call:
-            found = read_status(call.ask(StatusRequest(), StatusReply).status_json)
+        with connect(target, token_file) as client:
+            found = read_status(client.ask(StatusRequest(), StatusReply).status_json)
     else:
         live = is_live(Path(target))  # First: a run that ends meanwhile has then logged its end.
         found = status_of(_read(Path(target))[1], live=live)
@@ -92,13 +92,13 @@ def _read(folder: Path) -> tuple[LogReader, Summary]:
                 f"{folder} is not a run's folder: it has no {NEWER}; give the one that the run "
                 "printed, such as runs/train-20260101-120000"
             )
-        story = reader.story()
+        summary = reader.story()
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
     for text in reader.complaints:
         Terminal().warn(f"warning: {text}")
-    story.folder = str(folder.resolve())  # It may have been moved or renamed.
-    return reader, story
+    summary.folder = str(folder.resolve())  # It may have been moved or renamed.
+    return reader, summary
 
 
 def _lines(found: Status) -> list[str]:

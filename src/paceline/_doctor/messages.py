@@ -1,0 +1,122 @@
+"""The doctor's requests to its probe on a host, sent one at a time, and the probe's replies."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from paceline._launch.network import CoordinatorAddress
+from paceline._protocol.configs import Address
+from paceline._protocol.messages import Route
+
+TORCH_S = 90.0  # A first import from a network file system can take a minute.
+
+
+class _Message(Struct, frozen=True, tag=True):
+    """A message whose type is named on the wire."""
+
+
+class Survey(_Message, frozen=True):
+    """Asks for the host's `Facts`. It is always the first request."""
+
+    coordinator: CoordinatorAddress
+    devices: Literal["all"] | tuple[str, ...]
+    interface: str | None
+    timeout_s: float  # After so long the probe takes the doctor for gone.
+
+
+class TryTorch(_Message, frozen=True):
+    """Asks the host to import torch and use each GPU. The reply is `Torch`."""
+
+
+class Connect(_Message, frozen=True):
+    """Asks the host to connect to the coordinator. The reply is `Connected`."""
+
+
+class Listen(_Message, frozen=True):
+    """Asks the host to listen for other hosts. The reply is `Listening`."""
+
+    coordinator_host: str | None  # The address at which other hosts reach the coordinator.
+
+
+class Dial(_Message, frozen=True):
+    """Asks the host to dial other hosts. The reply is `Dialled`."""
+
+    addresses: tuple[Address, ...]
+
+
+class Measure(_Message, frozen=True):
+    """Asks the host to time its link to the coordinator. The reply is `Speed`."""
+
+
+Request = Survey | TryTorch | Connect | Listen | Dial | Measure
+
+
+class Failed(_Message, frozen=True):
+    """Says why a request failed, or why one of the `Facts` is missing."""
+
+    why: str
+
+
+class Temp(_Message, frozen=True):
+    """The host's temporary folder."""
+
+    folder: str
+    free_bytes: int
+
+
+class Facts(_Message, frozen=True, kw_only=True):
+    """What a host can tell about itself without a network."""
+
+    python: str
+    executable: str
+    paceline: str | None  # None where it runs from source, and was never installed.
+    folder: str
+    temp: Temp | Failed
+    devices: tuple[str, ...] | Failed  # A failure of these two goes on from the key's name.
+    address: str | Failed | None  # Of the interface, if one is named.
+    driver_trouble: str | None = None  # There is an NVIDIA driver, and it does not work.
+
+
+class Gpu(_Message, frozen=True):
+    """A GPU that works."""
+
+    name: str
+
+
+class Torch(_Message, frozen=True, kw_only=True):
+    """The host's build of torch."""
+
+    version: str
+    cuda: str | None  # None for a CPU build.
+    gloo: bool
+    nccl: bool
+    gpus: tuple[Gpu | Failed, ...] = ()  # Those among the host's devices, in their order.
+
+
+class Connected(_Message, frozen=True):
+    """Where and how the host reached the coordinator."""
+
+    to: str
+    route: Route
+
+
+class Listening(_Message, frozen=True):
+    """Where the host listens for other hosts."""
+
+    address: Address
+
+
+class Dialled(_Message, frozen=True):
+    """Why each other host could not be reached, or None where it could."""
+
+    failures: tuple[str | None, ...]
+
+
+class Speed(_Message, frozen=True):
+    """The bandwidth between the host and the coordinator."""
+
+    up_bytes_per_s: int
+    down_bytes_per_s: int
+
+
+Reply = Failed | Facts | Torch | Connected | Listening | Dialled | Speed

@@ -1,0 +1,1 @@
+"""The processes that a launcher or an agent starts: their lifetime and their output."""

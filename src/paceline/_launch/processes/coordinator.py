@@ -1,0 +1,113 @@
+"""Keeps a coordinator process running behind the same ports."""
+
+import contextlib
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from paceline._launch import network
+from paceline._launch.processes.children import Children, Process
+from paceline._launch.request import Launch
+from paceline._protocol.configs import Address, CoordinatorConfig, Endpoint, ExpectedWorkers
+from paceline._protocol.records import Record
+from paceline._transport import pipe
+from paceline._transport.server import FromLauncher
+
+_STARTUP_S = 60.0
+
+
+@dataclass(frozen=True)
+class CoordinatorExit:
+    """Reports that the coordinator's process has ended."""
+
+    code: int
+
+
+class CoordinatorProcess:
+    """Starts the coordinator, sends it events, and posts its records and its exit.
+
+    The listening sockets are the launcher's, so the ports outlive any one coordinator, and workers
+    that connect meanwhile just wait in their backlogs.
+    """
+
+    def __init__(
+        self, launch: Launch, children: Children, post: Callable[[Record | CoordinatorExit], None]
+    ) -> None:
+        self._launch = launch
+        self._children = children
+        self._post = post
+        secret, loopback = network.run_secret(), Address(network.LOOPBACK, 0)
+        addresses = [loopback, loopback, *([launch.listen] if launch.listen else [])]
+        self._listeners = [network.listen_on(address) for address in addresses]
+        port, request_port, *public = (listener.getsockname()[1] for listener in self._listeners)
+        self.endpoint = Endpoint(loopback.host, port, secret, dict(launch.flags), request_port)
+        self.public_port: int | None = public[0] if public else None
+        self._process: Process | None = None
+        self._heard_at = 0.0
+
+    def start(
+        self, expected: ExpectedWorkers, folder: str | None = None, dashboard: str | None = None
+    ) -> None:
+        self._heard_at = time.monotonic() + _STARTUP_S
+        control_fd, request_fd, *public_fd = fds = [each.fileno() for each in self._listeners]
+        self._process = process = self._children.start(
+            "paceline._transport.server",
+            pass_fds=fds,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        config = CoordinatorConfig(
+            endpoint=self.endpoint,
+            control_fd=control_fd,
+            request_fd=request_fd,
+            public_fd=public_fd[0] if public_fd else None,
+            script=self._launch.script,
+            muster=expected,
+            folder=folder,
+            dashboard=dashboard,
+        )
+        self.send(config)
+        threading.Thread(target=self._read_records, args=(process,), daemon=True).start()
+
+    def send(self, event: FromLauncher | CoordinatorConfig) -> None:
+        """Send an event. If the coordinator is dead it is lost, and the launcher soon hears why."""
+        if self._process and self._process.stdin:
+            with contextlib.suppress(OSError, ValueError):
+                pipe.write(self._process.stdin, event)
+
+    def kill_if_silent(self, timeout_s: float) -> bool:
+        if self._process is None or time.monotonic() < self._heard_at + timeout_s:
+            return False
+        self._children.signal(self._process, signal.SIGKILL)
+        self.reset_silence()
+        return True
+
+    def reset_silence(self) -> None:
+        self._heard_at = max(self._heard_at, time.monotonic())
+
+    def close(self, timeout_s: float) -> None:
+        """Shut the ports, and let the coordinator tidy the run folder and go."""
+        for listener in self._listeners:
+            listener.close()
+        process, self._process = self._process, None
+        if process and process.stdin:
+            with contextlib.suppress(OSError):
+                process.stdin.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(timeout_s)
+
+    def _read_records(self, process: Process) -> None:
+        assert process.stdout is not None and process.stdin is not None
+        with process.stdout, contextlib.suppress(EOFError):
+            while True:
+                record = pipe.read(process.stdout, Record | None)
+                self._heard_at = time.monotonic()
+                if record is not None:
+                    self._post(record)
+        code = self._children.wait(process)
+        with contextlib.suppress(OSError):
+            process.stdin.close()
+        self._post(CoordinatorExit(code))
