@@ -9,7 +9,7 @@ import textwrap
 
 import pytest
 
-from paceline._launch.processes.output import Line, RepeatFilter, worker_output
+from paceline._launch.processes.output import worker_output
 
 from support.checks import assert_exactly_once
 from support.cli import paceline_command
@@ -96,20 +96,28 @@ def test_a_usage_error_and_the_help_show_once(jobs):
         assert (said(job.out), said(job.err)) == (alone.out, alone.err)
 
 
-def test_a_repeat_is_dropped_only_if_its_worker_exits():
-    def line(rank, text):
-        return Line("stderr", rank, b"", text)
+def test_a_repeat_is_dropped_only_if_its_worker_exits(capsys):
+    def shown():
+        return capsys.readouterr().err.splitlines()
 
-    repeats = RepeatFilter()
-    assert repeats.add(line(0, b"usage")) == [line(0, b"usage")]
-    for rank in (1, 2, 3):
-        assert repeats.add(line(rank, b"usage")) == []
-    assert repeats.add(line(1, b"error")) == []
-    assert repeats.on_exit(1) == [line(1, b"error")]
-    assert repeats.add(line(0, b"error")) == repeats.on_exit(0) == []
-    assert repeats.add(line(2, b"other")) == [line(2, b"usage"), line(2, b"other")]
-    assert repeats.release() == [line(3, b"usage")]
-    assert repeats.add(line(3, b"error")) == [line(3, b"error")]
+    def say(rank, text):
+        worker_output.write("stderr", f"[{rank}] {text}\n".encode())
+        return shown()
+
+    def exit_(rank):
+        worker_output.drop_repeats(rank)
+        return shown()
+
+    with worker_output.holding_repeats():
+        assert say(0, "usage") == ["[0] usage"]
+        for rank in (1, 2, 3):
+            assert say(rank, "usage") == []
+        assert say(1, "error") == []
+        assert exit_(1) == ["[1] error"]
+        assert say(0, "error") == exit_(0) == []
+        assert say(2, "other") == ["[2] usage", "[2] other"]
+    assert shown() == ["[3] usage"]
+    assert say(3, "error") == ["[3] error"]
 
 
 def test_output_keeps_its_bytes_and_its_stream_and_needs_no_newline(jobs):

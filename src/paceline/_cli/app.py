@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
@@ -182,7 +182,7 @@ def join(
             raise UsageError("-m needs a module's name, as in -m package.train")
         script, arguments = from_module(arguments[0]), arguments[1:]
     launch = Launch(_runnable(script), tuple(arguments or ()), _choose(workers, devices))
-    with connect(target, token_file, interface) as client:
+    with connect(target, token_file, interface or "") as client:
         status = join_run(client, launch, Terminal("quiet" if quiet else "normal"))
     raise typer.Exit(status)
 
@@ -216,15 +216,9 @@ def demo(
 def main() -> None:
     try:
         app(prog_name="paceline")
-    except UsageError as error:
-        _fail(error, USAGE_STATUS)
-    except RunFailed as error:
-        _fail(error, FAILED_STATUS)
-
-
-def _fail(error: Exception, status: int) -> NoReturn:
-    Terminal().warn(f"error: {error}")
-    sys.exit(status)
+    except (UsageError, RunFailed) as error:
+        Terminal().warn(f"error: {error}")
+        sys.exit(USAGE_STATUS if isinstance(error, UsageError) else FAILED_STATUS)
 
 
 def _address(listen: str | None) -> Address | None:

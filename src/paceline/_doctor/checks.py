@@ -91,7 +91,7 @@ class _ProbeClient:
     ) -> _R | m.Failed | None:
         """The reply, or None if the host is lost, which its results then explain."""
         with self._lock:
-            self.shell.write(request)
+            self.shell.send(request)
             self._asked = True
             if self._hung_up:
                 self.shell.hang_up()

@@ -49,47 +49,42 @@ class RunClient:
     endpoint: Endpoint
     remote_host: RemoteHost | None = None
 
-    def ask(self, question: m.Reserve | m.StatusRequest, kind: type[_T]) -> _T:
+    def ask(self, request: m.Reserve | m.StatusRequest, kind: type[_T]) -> _T:
         try:
-            with contextlib.closing(Connection(self.endpoint, _ANSWER_S)) as connection:
-                connection.send(question)
-                deadline = time.monotonic() + _ANSWER_S
-                while (left_s := deadline - time.monotonic()) > 0:
-                    for answer in connection.receive(left_s):
-                        if isinstance(answer, kind):
-                            return answer
-                        if isinstance(answer, m.Dismiss):
-                            raise PeerError(answer.reason)
-                raise TimeoutError(
-                    f"no answer in {_ANSWER_S:g} s; its workers may still be starting"
-                )
+            deadline = time.monotonic() + _ANSWER_S
+            for reply in self._replies(request, lambda: time.monotonic() > deadline):
+                if isinstance(reply, kind):
+                    return reply
+                if isinstance(reply, m.Dismiss):
+                    raise PeerError(reply.reason)
+            raise TimeoutError(f"no answer in {_ANSWER_S:g} s; its workers may still be starting")
         except (OSError, PeerError) as error:
             why, endpoint = getattr(error, "strerror", None) or error, self.endpoint
-            where = (
-                f"at {endpoint.beyond}"
-                if endpoint.beyond
-                else f"in {self.target}, at {endpoint.host}:{endpoint.port}"
-            )
-            verb = "join" if isinstance(question, m.Reserve) else "ask"
+            where = f"in {self.target}, at {endpoint.host}:{endpoint.port}"
+            where = f"at {endpoint.beyond}" if endpoint.beyond else where
+            verb = "join" if isinstance(request, m.Reserve) else "ask"
             raise RunFailed(f"cannot {verb} the run {where}: {why}") from None
 
     def watch_for_end(self, post: Callable[[Status], None], stop: threading.Event) -> None:
         """Post the run's last status. A coordinator sends it to each request that is kept open."""
         while not stop.is_set():
             try:
-                with contextlib.closing(Connection(self.endpoint, _ANSWER_S)) as connection:
-                    connection.send(m.StatusRequest())
-                    while not stop.is_set():
-                        for reply in connection.receive(_POLL_S):
-                            if isinstance(reply, m.StatusReply):
-                                status = read_status(reply.status_json)
-                                if status.phase not in ("starting", "training"):
-                                    return post(status)
+                for reply in self._replies(m.StatusRequest(), stop.is_set):
+                    if isinstance(reply, m.StatusReply):
+                        status = read_status(reply.status_json)
+                        if status.phase not in ("starting", "training"):
+                            post(status)
+                            return
             except (ConnectionRefusedError, Refused):
-                break  # A launcher keeps its port from one coordinator to the next, so it is gone.
+                return  # A launcher keeps its port from one coordinator to the next, so it is gone.
             except (OSError, PeerError):
                 stop.wait(_RETRY_S)
-        return None
+
+    def _replies(self, request: m.ToCoordinator, done: Callable[[], bool]) -> Iterator[m.ToWorker]:
+        with contextlib.closing(Connection(self.endpoint, _ANSWER_S)) as connection:
+            connection.send(request)
+            while not done():
+                yield from connection.receive(_POLL_S)
 
 
 def address_in(target: str) -> Address | None:
@@ -99,9 +94,7 @@ def address_in(target: str) -> Address | None:
 
 
 @contextlib.contextmanager
-def connect(
-    target: str, token_file: Path | None, interface: str | None = None
-) -> Iterator[RunClient]:
+def connect(target: str, token_file: Path | None, interface: str = "") -> Iterator[RunClient]:
     host = socket.gethostname()
     if (address := address_in(target)) is None:
         if token_file or interface:

@@ -35,7 +35,6 @@ from paceline._protocol.settings import parse_settings
 from paceline._run_folder.folder import TOKEN, RunFolder, checkpoints_in
 
 _RESTARTS_IN_A_ROW = 5  # Of the coordinator, with no round or epoch between them.
-_PAUSE_S = 1.0  # A longer gap in the main loop means that the launcher itself was suspended.
 _QUESTIONS = frozenset({"-h", "--help", "--version"})  # A script answers these, and does not train.
 
 MakeFleet = Callable[[Launch, CoordinatorProcess, Children, Post], Fleet]
@@ -105,7 +104,6 @@ class _Launcher(Supervisor[Fleet]):
         self._ended: r.Ended | None = None  # Ours, which also covers what the script does next.
         self._restarts_left = launch.max_restarts
         self._term = self._coordinator_restarts = 0
-        self._stepped_at = time.monotonic()
         self._hello_deadline = 0.0  # For a worker to say hello to the present coordinator.
 
     def outcome(self, ended: r.Ended) -> Outcome:
@@ -156,10 +154,7 @@ class _Launcher(Supervisor[Fleet]):
 
     def _step(self) -> None:
         super()._step()
-        if (now := time.monotonic()) > self._stepped_at + _PAUSE_S:
-            self._coordinator.reset_silence()
-        self._stepped_at = now
-        if self._coordinator.kill_if_silent(max(self._settings.heartbeat_timeout, 2 * _PAUSE_S)):
+        if self._coordinator.kill_if_silent(self._settings.heartbeat_timeout):
             self._terminal.warn("warning: the coordinator has gone silent")
 
     def _awaits_end(self) -> bool:
@@ -169,9 +164,8 @@ class _Launcher(Supervisor[Fleet]):
 
     def _kill_left_behind(self) -> None:
         # After a completed run, the rest of the script may take as long as it likes.
-        self._kill_all(
-            {w.rank for w in self._recorded_end.finishers} if self._recorded_end else set()
-        )
+        finishers = self._recorded_end.finishers if self._recorded_end else ()
+        self._kill_all(spared=[worker.rank for worker in finishers])
 
     def _on_event(self, event: object) -> None:
         match event:
@@ -212,22 +206,17 @@ class _Launcher(Supervisor[Fleet]):
                 self._end(record)
 
     def _say_where_to_join(self, folder: str) -> None:
-        listen, port, cluster = (
-            self._launch.listen,
-            self._coordinator.public_port,
-            self._launch.cluster,
-        )
-        if listen and port and not (cluster and listen.host):
+        listen, cluster = self._launch.listen, self._launch.cluster
+        if listen and (port := self._coordinator.public_port) and not (cluster and listen.host):
             named = listen.host if listen.host not in ("0.0.0.0", "::") else None
             host = named or (cluster and cluster.coordinator.host) or socket.gethostname()
-            self._terminal.say(
-                f"paceline: others can join at {Address(host, port)}, with {folder}/{TOKEN}"
-            )
+            address = Address(host, port)
+            self._terminal.say(f"paceline: others can join at {address}, with {folder}/{TOKEN}")
 
     def _end(self, ended: r.Ended) -> None:
         self._ended = self._recorded_end = ended
         self._kill_at = time.monotonic() + EXIT_GRACE_S
-        self._kill_all(self._members.keys() | self._leaving)
+        self._kill_all(spared=self._members.keys() | self._leaving)
 
     def _stop_at_once(self, ended: r.Ended) -> None:
         self._ended, self._abrupt = ended, True
@@ -248,14 +237,13 @@ class _Launcher(Supervisor[Fleet]):
         worker_output.drop_repeats(ended.rank)
         self._record_exit(ended)
         self._leaving.discard(ended.rank)
-        failure, how = ended.failure, ended.how
         if self._ended:
             self._on_exit_after_training(ended, self._ended)
             return
-        if failure and failure.kind == "usage" and not self._started:
+        if (failure := ended.failure) and failure.kind == "usage" and not self._started:
             self._stop_at_once(r.Ended(USAGE_STATUS, failure.text))
             return
-        self._coordinator.send(Exited(ended.rank, ended.pid, how))
+        self._coordinator.send(Exited(ended.rank, ended.pid, ended.how))
         left_on_notice = ended.code in (0, *map(signal_status, (signal.SIGINT, signal.SIGTERM)))
         peers = any(rank != ended.rank for rank in self._members)
         wanted = self._started and peers and self._has_coordinator and not self._halt

@@ -17,6 +17,7 @@ from paceline._transport import pipe
 from paceline._transport.server import FromLauncher
 
 _STARTUP_S = 60.0
+_SUSPENDED_S = 1.0  # A longer gap between checks means that the launcher itself was suspended.
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,7 @@ class CoordinatorProcess:
     def __init__(
         self, launch: Launch, children: Children, post: Callable[[Record | CoordinatorExit], None]
     ) -> None:
-        self._launch = launch
-        self._children = children
-        self._post = post
+        self._script, self._children, self._post = launch.script, children, post
         secret, loopback = network.run_secret(), Address(network.LOOPBACK, 0)
         addresses = [loopback, loopback, *([launch.listen] if launch.listen else [])]
         self._listeners = [network.listen_on(address) for address in addresses]
@@ -46,7 +45,7 @@ class CoordinatorProcess:
         self.endpoint = Endpoint(loopback.host, port, secret, dict(launch.flags), request_port)
         self.public_port: int | None = public[0] if public else None
         self._process: Process | None = None
-        self._heard_at = 0.0
+        self._heard_at = self._checked_at = 0.0
 
     def start(
         self, expected: ExpectedWorkers, folder: str | None = None, dashboard: str | None = None
@@ -64,7 +63,7 @@ class CoordinatorProcess:
             control_fd=control_fd,
             request_fd=request_fd,
             public_fd=public_fd[0] if public_fd else None,
-            script=self._launch.script,
+            script=self._script,
             muster=expected,
             folder=folder,
             dashboard=dashboard,
@@ -79,14 +78,15 @@ class CoordinatorProcess:
                 pipe.write(self._process.stdin, event)
 
     def kill_if_silent(self, timeout_s: float) -> bool:
-        if self._process is None or time.monotonic() < self._heard_at + timeout_s:
+        now = time.monotonic()
+        if now > self._checked_at + _SUSPENDED_S:
+            self._heard_at = max(self._heard_at, now)
+        self._checked_at = now
+        if self._process is None or now < self._heard_at + max(timeout_s, 2 * _SUSPENDED_S):
             return False
         self._children.signal(self._process, signal.SIGKILL)
-        self.reset_silence()
+        self._heard_at = now
         return True
-
-    def reset_silence(self) -> None:
-        self._heard_at = max(self._heard_at, time.monotonic())
 
     def close(self, timeout_s: float) -> None:
         """Shut the ports, and let the coordinator tidy the run folder and go."""

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Literal, NamedTuple
 
 from paceline._monitor.sinks.screen import screen
@@ -47,79 +47,33 @@ def copy_lines(source: IO[bytes], write: Callable[[bytes], None], prefix: bytes)
         write(prefix + rest + b"\n")
 
 
-class Line(NamedTuple):
+class _Line(NamedTuple):
     """A line of one worker's output, or a part of one."""
 
-    channel: Channel
-    rank: int
+    position: tuple[Channel, int]  # Its number, among that worker's lines on the channel.
     prefix: bytes
     text: bytes  # With its end, unless more of it is to come.
 
 
-class RepeatFilter:
-    """Holds back lines that repeat another worker's, and drops them if their worker exits.
+class _WorkerOutput:
+    """Shows all workers' output, from whichever threads bring it.
 
-    So fifty workers that refuse one command line, or print its help, say so once. That needs no
-    knowledge of the script's parser, and the first to print is never delayed.
+    At first it holds back lines that repeat another worker's, and drops them if their worker
+    exits. So fifty workers that refuse one command line, or print its help, say so once. That needs
+    no knowledge of the script's parser, and the first to print is never delayed.
     """
 
     def __init__(self) -> None:
-        self._shown: dict[tuple[Channel, int], bytes] = {}  # The first line to have each number.
+        self._lock = threading.RLock()
+        self._holding = False  # Also read without the lock, which a blocked terminal may hold.
+        self._first: dict[tuple[Channel, int], bytes] = {}  # To be shown at each position.
         self._counts: Counter[tuple[int, Channel]] = Counter()
-        self._held: defaultdict[int, list[tuple[int, Line]]] = defaultdict(list)
+        self._held: defaultdict[int, list[_Line]] = defaultdict(list)
         self._held_since: dict[int, float] = {}
-        self._released = False
-
-    def add(self, line: Line) -> list[Line]:
-        """Take a line, and return those to show now."""
-        number = self._counts[line.rank, line.channel]
-        if self._released or number >= _MAX_COMPARED_LINES:
-            return [*self.release(), line]
-        self._counts[line.rank, line.channel] += 1
-        self._held[line.rank].append((number, line))
-        shown = self._shown.get((line.channel, number))
-        # One that was repeating may only have overtaken the other for a moment.
-        if shown == line.text or (shown is None and line.rank in self._held_since):
-            self._held_since.setdefault(line.rank, time.monotonic())
-            return []
-        return self._show(self._take(line.rank))
-
-    def on_exit(self, rank: int) -> list[Line]:
-        """Return the held lines of a worker that has exited, if no other has printed them."""
-        held = self._take(rank)
-        return self._show(
-            [(n, line) for n, line in held if self._shown.get((line.channel, n)) != line.text]
-        )
-
-    def overdue(self) -> list[Line]:
-        since = min(self._held_since.values(), default=math.inf)
-        return self.release() if time.monotonic() > since + _HOLD_S else []
-
-    def release(self) -> list[Line]:
-        """Return all held lines, and hold no more."""
-        self._released = True
-        return [line for rank in list(self._held) for _, line in self._take(rank)]
-
-    def _take(self, rank: int) -> list[tuple[int, Line]]:
-        self._held_since.pop(rank, None)
-        return self._held.pop(rank, [])
-
-    def _show(self, numbered: list[tuple[int, Line]]) -> list[Line]:
-        for number, line in numbered:
-            self._shown.setdefault((line.channel, number), line.text)
-        return [line for _, line in numbered]
-
-
-class _WorkerOutput:
-    """Shows all workers' output, from whichever threads bring it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._repeats: RepeatFilter | None = None
 
     @contextlib.contextmanager
     def holding_repeats(self) -> Iterator[None]:
-        self._repeats = RepeatFilter()
+        self._first, self._counts, self._holding = {}, Counter(), True
         try:
             yield
         finally:
@@ -127,36 +81,47 @@ class _WorkerOutput:
 
     def write(self, channel: Channel, data: bytes) -> None:
         """Show what `copy_lines` wrote, here or on another host."""
-        first = _PREFIX.match(data)
-        prefix, rank = (first[0], int(first[1])) if first else (b"", -1)
+        match = _PREFIX.match(data)
+        prefix, rank = (match[0], int(match[1])) if match else (b"", -1)
         with self._lock:
-            if self._repeats is None:
-                _show([Line(channel, rank, prefix, data.removeprefix(prefix))])
-                return
-            for text in data.splitlines(keepends=True):
-                _show(self._repeats.add(Line(channel, rank, prefix, text.removeprefix(prefix))))
+            for piece in data.splitlines(keepends=True) if self._holding else [data]:
+                number, text = self._counts[rank, channel], piece.removeprefix(prefix)
+                if number >= _MAX_COMPARED_LINES:
+                    self.stop_holding()
+                self._counts[rank, channel] += self._holding
+                self._held[rank].append(_Line((channel, number), prefix, text))
+                first = self._first.get((channel, number))
+                # One that was repeating may only have overtaken the other for a moment.
+                repeats = first == text or (first is None and rank in self._held_since)
+                if self._holding and repeats:
+                    self._held_since.setdefault(rank, time.monotonic())
+                else:
+                    self._show_held(rank)
 
     def drop_repeats(self, rank: int) -> None:
-        """Drop the held repeats of a worker that has exited without training."""
-        if repeats := self._repeats:
+        """Of a worker that has exited without training, show only what no other has printed."""
+        if self._holding:
             with self._lock:
-                _show(repeats.on_exit(rank))
+                held = self._held[rank]
+                held[:] = [line for line in held if self._first.get(line.position) != line.text]
+                self._show_held(rank)
 
     def show_overdue(self) -> None:
-        if repeats := self._repeats:
-            with self._lock:
-                _show(repeats.overdue())
+        if time.monotonic() > min(self._held_since.copy().values(), default=math.inf) + _HOLD_S:
+            self.stop_holding()
 
     def stop_holding(self) -> None:
-        if repeats := self._repeats:
+        if self._holding:
             with self._lock:
-                self._repeats = None
-                _show(repeats.release())
+                self._holding = False
+                for rank in list(self._held):
+                    self._show_held(rank)
 
-
-def _show(lines: Iterable[Line]) -> None:
-    for line in lines:
-        screen.relay(getattr(sys, line.channel), line.prefix, line.text)
+    def _show_held(self, rank: int) -> None:
+        self._held_since.pop(rank, None)
+        for line in self._held.pop(rank):
+            self._first.setdefault(line.position, line.text)
+            screen.relay(getattr(sys, line.position[0]), line.prefix, line.text)
 
 
 worker_output = _WorkerOutput()

@@ -1,18 +1,24 @@
-"""Runs a script as `python SCRIPT` would, but hands its traceback to the launcher.
+"""A worker's process: runs a script as `python` would, but hands its traceback to the launcher.
 
-Fifty workers that hit one bug then show it once. Arguments: REPORT_FD SCRIPT [ARGS...]
+Its arguments are REPORT_FD SCRIPT [ARGS...]. It does without `runpy`, which would change
+`sys.argv[0]`, and take `__main__` away before the script's threads and exit handlers are done.
 """
 
+import builtins
+import importlib.util
 import os
+import pkgutil
 import sys
 import traceback
-from types import TracebackType
+from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType, TracebackType
 from typing import Literal, NoReturn
 
 import msgspec
 
-from paceline._launch.script import interpreter
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, RunFailed, UsageError
+from paceline._protocol.script import as_words, module_in
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -63,21 +69,87 @@ class _ExceptHook:
 
 
 def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
-    ours = (__file__, interpreter.__file__, "<frozen importlib")
+    ours = (__file__, "<frozen importlib")
     while trace and trace.tb_frame.f_code.co_filename.startswith(ours):
         trace = trace.tb_next
     return trace
 
 
 def _describe(error: BaseException) -> Failure:
-    if isinstance(error, RunFailed):
-        return Failure("run", str(error), str(error))
-    if isinstance(error, UsageError):
-        return Failure("usage", str(error), str(error))
+    if isinstance(error, RunFailed | UsageError):
+        return Failure("run" if isinstance(error, RunFailed) else "usage", str(error), str(error))
     frames = traceback.extract_tb(error.__traceback__)
     origin = repr((type(error).__name__, [(frame.filename, frame.lineno) for frame in frames]))
     text = "".join(traceback.format_exception(error))
     return Failure("script", text.rstrip().encode(errors="backslashreplace").decode(), origin)
+
+
+def _run_as_main(script: str, arguments: list[str]) -> None:
+    sys.orig_argv = [sys.executable, *as_words(script), *arguments]
+    sys.argv = [as_words(script)[0], *arguments]
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
+    module = module_in(script)
+    exec(_load_file(script, main) if module is None else _load_module(module, main), vars(main))
+
+
+def _load_file(script: str, main: ModuleType) -> CodeType:
+    path = os.path.join(Path.cwd(), script)  # noqa: PTH118 (Python does not tidy it either)
+    if archive := pkgutil.get_importer(path):  # A folder or a zip file.
+        sys.path.insert(0, path)
+        return _load(archive.find_spec("__main__"), main, f"{script} has no __main__.py")
+    _search_first(Path(path).resolve().parent)
+    main.__file__ = path
+    if path.endswith(".pyc"):
+        main.__loader__ = compiled = SourcelessFileLoader("__main__", path)
+        return _code(compiled, "__main__")
+    main.__loader__ = SourceFileLoader("__main__", path)
+    return compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+
+
+def _load_module(name: str, main: ModuleType) -> CodeType:
+    _search_first(Path.cwd())
+    spec = _find(name)
+    if spec and spec.submodule_search_locations is not None:
+        spec = _find(name := f"{name}.__main__")
+    code = _load(spec, main, f"there is no module {name} in {Path.cwd()}, and none is installed")
+    sys.argv[0] = main.__file__ or sys.argv[0]
+    return code
+
+
+def _find(name: str) -> ModuleSpec | None:
+    """Find a module. That runs its packages, and what they fail to import is the script's bug."""
+    try:
+        return importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+    return None
+
+
+def _load(spec: ModuleSpec | None, main: ModuleType, if_missing: str) -> CodeType:
+    if spec is None:
+        raise UsageError(if_missing)
+    vars(main).update(
+        __spec__=spec,
+        __file__=spec.origin,
+        __cached__=spec.cached,
+        __loader__=spec.loader,
+        __package__=spec.parent,
+    )
+    return _code(spec.loader, spec.name)
+
+
+def _code(loader: object, name: str) -> CodeType:
+    code = loader.get_code(name) if hasattr(loader, "get_code") else None
+    if not isinstance(code, CodeType):
+        raise UsageError(f"cannot run the module {name}: it is not written in Python")
+    return code
+
+
+def _search_first(folder: Path) -> None:
+    if not os.environ.get("PYTHONSAFEPATH"):
+        sys.path.insert(0, str(folder))
 
 
 def main() -> None:
@@ -85,7 +157,7 @@ def main() -> None:
     os.set_inheritable(int(report_fd), False)
     sys.excepthook = sys.__excepthook__ = hook = _ExceptHook(int(report_fd))
     try:
-        interpreter.run_as_main(script, arguments)
+        _run_as_main(script, arguments)
     except Exception as error:
         hook.end_with(error)
 

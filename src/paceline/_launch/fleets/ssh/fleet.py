@@ -57,19 +57,14 @@ class _SshConnection:
 
     def __init__(self, shell: Shell, assignment: m.Assignment, logins: threading.Semaphore) -> None:
         self._shell, self._assignment, self._logins = shell, assignment, logins
+        self.send, self.kill = shell.send, shell.kill
         self._ready = False
-
-    def send(self, message: m.ToAgent) -> None:
-        self._shell.write(message)
 
     def hang_up(self) -> None:
         if self._ready:
             self._shell.hang_up()
         else:
             self._shell.kill()
-
-    def kill(self) -> None:
-        self._shell.kill()
 
     def receive(self) -> Iterator[m.FromAgent]:
         shell = self._shell
@@ -89,7 +84,7 @@ class _SshConnection:
         except HostError as error:
             kind, key = (UsageError, f"{entry}.{error.key}") if error.key else (RunFailed, entry)
             raise kind(f"{where(shell.cluster, key)}: {error}") from None
-        shell.write(self._assignment)
+        shell.send(self._assignment)
         with shell.deadline(_READY_S), contextlib.suppress(EOFError, msgspec.DecodeError):
             answer = shell.read(m.Ready | m.Refusal)
         if isinstance(answer, m.Ready) and (former is None or former.devices == answer.devices):

@@ -133,7 +133,7 @@ class Shell:
         self._errors = threading.Thread(target=self._read_errors, args=(process,), daemon=True)
         self._errors.start()
         env = forwarded_environment() | self.cluster.env | host.env
-        self._send(os.fsencode(_script(host, env, module, self._tunnel)))
+        self._write(os.fsencode(_script(host, env, module, self._tunnel)))
         with self.deadline(GREETING_S):
             # Login scripts may print what they like first.
             while line := self._stdout.readline(_MAX_LINE_BYTES):
@@ -158,10 +158,10 @@ class Shell:
         finally:
             timer.cancel()
 
-    def write(self, value: object) -> None:
+    def send(self, value: object) -> None:
         """Send a message. If the host is gone it is lost, and `read` soon says so."""
         if self._process:
-            self._send(pipe.pack(value))
+            self._write(pipe.pack(value))
 
     def read(self, kind: Any) -> Any:
         """The next message. Raises `EOFError` at the end."""
@@ -191,7 +191,7 @@ class Shell:
         self._errors.join(1.0)
         return self._last_error or f"ssh {describe_exit(code)}"
 
-    def _send(self, data: bytes) -> None:
+    def _write(self, data: bytes) -> None:
         with self._write_lock, contextlib.suppress(OSError, ValueError):
             self._stdin.write(data)
             self._stdin.flush()
