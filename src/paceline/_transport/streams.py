@@ -50,12 +50,9 @@ class Stream:
             raise PeerError(f"it sent no valid message: {error}") from None
 
     async def prove(self, secret: bytes, binding: bytes = b"") -> None:
-        await self._shake_hands(frames.client_handshake(secret, binding))
+        await self.shake_hands(frames.client_handshake(secret, binding))
 
-    async def challenge(self, secret: bytes, binding: bytes = b"") -> None:
-        await self._shake_hands(frames.server_handshake(secret, binding))
-
-    async def _shake_hands(self, handshake: frames.Handshake[Any]) -> None:
+    async def shake_hands(self, handshake: frames.Handshake[Any]) -> None:
         """Drive either side of the handshake. It does not yield to the loop after its last read."""
         outgoing, count = next(handshake)
         try:
@@ -145,13 +142,13 @@ class Porter:
                 host = sock.getpeername()[0].removeprefix("::ffff:")
                 tune(sock)
                 try:
-                    with self.stranger():
+                    with self._handshake_limits():
                         if context:
                             await _readable(sock)  # An idle peer gets no TLS buffers.
                         stack.pop_all()  # From here on the transport owns the socket.
                         link = await stream_on(sock, ssl=context)
                         stack.callback(link.close)
-                        await link.challenge(secret, binding)
+                        await link.shake_hands(frames.server_handshake(secret, binding))
                 except (PeerError, ssl.SSLError) as error:
                     why = "it does not speak TLS 1.3" if isinstance(error, ssl.SSLError) else error
                     refused(f"dropped a connection from {host}: {why}")
@@ -177,7 +174,7 @@ class Porter:
             await asyncio.sleep(0)  # A flood must not keep the others from running.
 
     @contextlib.contextmanager
-    def stranger(self) -> Iterator[None]:
+    def _handshake_limits(self) -> Iterator[None]:
         """Cancel this task if its handshake is late, or is the oldest of too many."""
         task = asyncio.current_task()
         assert task is not None
