@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from paceline._coordinator.journal import Journal
-from paceline._coordinator.rounds.ledger import Ledger
+from paceline._coordinator.commits.log import CommitLog
+from paceline._coordinator.policies.windows.ledger import Ledger
 from paceline._protocol import spans
 
 from simulator import random_run
@@ -81,7 +81,7 @@ def _forget_the_ledger_on_restart(monkeypatch):
 
 
 def _let_an_evicted_worker_back_as_it_is(monkeypatch):
-    monkeypatch.setattr(Journal, "is_held_by", lambda self, member: member.progress is not None)
+    monkeypatch.setattr(CommitLog, "is_held_by", lambda self, member: member.progress is not None)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from paceline._coordinator.rounds.outer import outer_step
+from paceline._coordinator.policies.windows.outer import outer_step
 from paceline._protocol import messages as m
 from paceline._protocol import records
 from paceline._protocol.settings import parse_settings

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from paceline import UsageError
-from paceline._coordinator.rounds.outer import outer_step
+from paceline._coordinator.policies.windows.outer import outer_step
 from paceline._protocol.messages import OuterStep
 from paceline._protocol.settings import parse_settings
 from paceline._state import buckets, tensors

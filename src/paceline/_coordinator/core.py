@@ -2,8 +2,8 @@
 
 from paceline._coordinator import events as e
 from paceline._coordinator.membership.membership import Membership
-from paceline._coordinator.membership.roster import Member
 from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member
 from paceline._protocol import messages as m
 from paceline._protocol import records
 from paceline._protocol.configs import ExpectedWorkers

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from paceline._coordinator.exchanges import Exchanges
-from paceline._coordinator.gates import Gates, changes_of
-from paceline._coordinator.journal import Journal
-from paceline._coordinator.membership.roster import Member, Roster
+from paceline._coordinator.barriers import Barriers, changes_of
+from paceline._coordinator.checkpoints import Checkpoints
+from paceline._coordinator.commits.exchanges import Exchanges
+from paceline._coordinator.commits.log import CommitLog
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.rounds.rounds import Rounds
-from paceline._coordinator.saves import Saves
+from paceline._coordinator.policies.windows.rounds import Rounds
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS
 from paceline._protocol.messages import SaveReason
 from paceline._protocol.records import Ended
@@ -24,11 +24,11 @@ class Ending:
     since: float
     out: Outbox
     roster: Roster
-    journal: Journal
+    journal: CommitLog
     exchanges: Exchanges
     rounds: Rounds
-    gates: Gates
-    saves: Saves
+    gates: Barriers
+    saves: Checkpoints
     verdict: Ended | None = field(default=None, init=False)
     _saving: bool = field(default=False, init=False)
 

@@ -4,8 +4,8 @@ import math
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.messages import EvalChunk, EvalRequest, EvalResult
 from paceline._protocol.sums import Metrics, Sums, add_sums, rolled_up
 

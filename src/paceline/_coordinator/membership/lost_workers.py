@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from paceline._coordinator.membership.roster import Member, Roster
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.settings import Settings
 
 REDIAL_S = 2.0  # Time enough for a live worker whose link broke to be back.

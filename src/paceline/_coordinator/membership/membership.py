@@ -1,14 +1,14 @@
 """Workers come and go: admission, loss, crashes and leaving on notice."""
 
-from paceline._coordinator.bulletin import Bulletin
-from paceline._coordinator.course import Course
+from paceline._coordinator.barriers import changes_of
 from paceline._coordinator.evaluations import Evaluations
-from paceline._coordinator.gates import changes_of
-from paceline._coordinator.membership.formation import Formation
+from paceline._coordinator.membership.admission import Admission
 from paceline._coordinator.membership.lost_workers import LostWorkers
-from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.pacing.speed import Speed
+from paceline._coordinator.roster import Member, Roster
+from paceline._coordinator.scheduler import Scheduler
+from paceline._coordinator.telemetry import TelemetryRecorder
 from paceline._protocol import messages as m
 from paceline._protocol import records, run_length
 from paceline._protocol.configs import ExpectedWorkers
@@ -25,14 +25,14 @@ class Membership:
     def __init__(self, out: Outbox, first: m.Hello, folder: str, muster: ExpectedWorkers) -> None:
         self.roster = Roster(first.job.settings.primary)
         self.roster.ranks = muster.launched
-        self.course = Course(out, first.job, self.roster)
+        self.course = Scheduler(out, first.job, self.roster)
         self.evaluations = Evaluations(out, self.roster)
-        self.bulletin = Bulletin(out, self.roster)
+        self.bulletin = TelemetryRecorder(out, self.roster)
         self._formed = False
         self._out = out
         self._folder = folder
         self._settings = first.job.settings
-        self._formation = Formation(first, muster, out.now)
+        self._formation = Admission(first, muster, out.now)
         self._losses = LostWorkers(self.roster, self._settings, muster.launched)
         self._leavers: set[Member] = set()
         self._crashes: dict[Member, m.Crash] = {}

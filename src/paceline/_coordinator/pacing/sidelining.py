@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.settings import Settings
 
 _EVIDENCE_S = 5.0

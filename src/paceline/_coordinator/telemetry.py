@@ -1,13 +1,13 @@
 """Passes on what workers say of themselves. No decision depends on any of it."""
 
-from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol import records
 from paceline._protocol.messages import Describe, Telemetry
 from paceline._protocol.model import ModelView
 
 
-class Bulletin:
+class TelemetryRecorder:
     """All workers run one script and so describe the same things. Each is recorded once."""
 
     def __init__(self, out: Outbox, roster: Roster) -> None:

@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from paceline._coordinator.membership.roster import Member
 from paceline._coordinator.pacing.tuner import FIRST_WINDOW_STEPS
+from paceline._coordinator.roster import Member
 from paceline._protocol.settings import Settings
 
 _SLACK = 1.5  # A lease covers this many windows, in case its worker speeds up.

@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Set
 
 from paceline._coordinator.membership.lost_workers import REDIAL_S
-from paceline._coordinator.membership.roster import Member, Roster
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.configs import ExpectedWorkers
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import folder_differences, job_differences
 from paceline._protocol.messages import Hello, Worker
 
 
-class Formation:
+class Admission:
     """The first worker to say hello defines the job, and starts the clock for the others."""
 
     def __init__(self, first: Hello, muster: ExpectedWorkers, now: float) -> None:

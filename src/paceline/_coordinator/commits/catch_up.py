@@ -1,17 +1,17 @@
 """Brings up to date whoever lacks the committed model: the new, the late and the repaired."""
 
-from paceline._coordinator.exchanges import Exchanges
-from paceline._coordinator.gates import has_edited
-from paceline._coordinator.journal import Journal
-from paceline._coordinator.membership.roster import Member, Roster
-from paceline._coordinator.saves import Saves
+from paceline._coordinator.barriers import has_edited
+from paceline._coordinator.checkpoints import Checkpoints
+from paceline._coordinator.commits.exchanges import Exchanges
+from paceline._coordinator.commits.log import CommitLog
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.messages import Group, Transfer
 from paceline._protocol.progress import opening
 
 
 class CatchUp:
     def __init__(
-        self, roster: Roster, journal: Journal, exchanges: Exchanges, saves: Saves
+        self, roster: Roster, journal: CommitLog, exchanges: Exchanges, saves: Checkpoints
     ) -> None:
         self._roster = roster
         self._journal = journal

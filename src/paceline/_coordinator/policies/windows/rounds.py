@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from paceline._coordinator.exchanges import Exchanges
-from paceline._coordinator.journal import Journal
-from paceline._coordinator.membership.roster import Member, Roster
+from paceline._coordinator.checkpoints import Checkpoints
+from paceline._coordinator.commits.exchanges import Exchanges
+from paceline._coordinator.commits.log import CommitLog
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.pacing import plans
-from paceline._coordinator.rounds.ledger import Ledger, ShardLedger
-from paceline._coordinator.rounds.lessons import Lessons
-from paceline._coordinator.rounds.outer import outer_step
-from paceline._coordinator.rounds.readings import Readings
-from paceline._coordinator.saves import Saves
+from paceline._coordinator.policies.windows import planners
+from paceline._coordinator.policies.windows.ledger import Ledger, ShardLedger
+from paceline._coordinator.policies.windows.outer import outer_step
+from paceline._coordinator.policies.windows.pacer import Pacer
+from paceline._coordinator.policies.windows.streams import StreamChecker
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol import records, run_length, spans
 from paceline._protocol.job import Job
 from paceline._protocol.messages import Action, EndWindow, Group, Reduce, Window, WindowReport
@@ -32,7 +32,7 @@ _REJECTION_MEMORY = 20
 class _Round:
     opened_at: float
     pending: set[Member]
-    plan: plans.Plan | None = None  # None for windows that an earlier coordinator dealt.
+    plan: planners.Plan | None = None  # None for windows that an earlier coordinator dealt.
     first_report_at: float | None = None
     closing: bool = False
     clean: bool = True  # Nothing happened that would make its timing misleading.
@@ -45,9 +45,9 @@ class Rounds:
         out: Outbox,
         job: Job,
         roster: Roster,
-        journal: Journal,
+        journal: CommitLog,
         exchanges: Exchanges,
-        saves: Saves,
+        saves: Checkpoints,
     ) -> None:
         self.verdict: str | None = None  # Set when bad numbers keep coming.
         self._out = out
@@ -56,10 +56,10 @@ class Rounds:
         self._journal = journal
         self._exchanges = exchanges
         self._saves = saves
-        self._lessons = Lessons(out, job, roster)
+        self._lessons = Pacer(out, job, roster)
         self.bench = self._lessons.bench
-        self._readings = Readings(out)
-        self._leads: plans.Steps = {}  # Those that the last exchange allowed.
+        self._readings = StreamChecker(out)
+        self._leads: planners.Steps = {}  # Those that the last exchange allowed.
         self._ledger = self._new_ledger()
         self._round: _Round | None = None
         self._rejections: deque[bool] = deque(maxlen=_REJECTION_MEMORY)
@@ -194,18 +194,20 @@ class Rounds:
             self._reduce(members, reports, good)
         return True
 
-    def _plan(self, members: Sequence[Member]) -> plans.Plan:
+    def _plan(self, members: Sequence[Member]) -> planners.Plan:
         progress, settings, ledger = self._journal.progress, self._job.settings, self._ledger
         left = self._left(progress)
         # A guess at where a stream ends lets the workers finish together there too.
         left = min(left, run_length.expected_left(progress) or left)
         given = members, left, progress.window_s, settings
         if settings.policy != "async":
-            return plans.plan(*given, done=progress.step)
+            return planners.plan(*given, done=progress.step)
         held = {m.rank: spans.pieces(ledger.held(m.rank), m.effective_batch) for m in members}
         leading = {rank: min(self._leads.get(rank, 0), steps) for rank, steps in held.items()}
         took_s = self._exchanges.took_s
-        return plans.plan_with_leads(*given, done=progress.step, leading=leading, exchange_s=took_s)
+        return planners.plan_with_leads(
+            *given, done=progress.step, leading=leading, exchange_s=took_s
+        )
 
     def _new_ledger(self) -> Ledger:
         data, progress = self._job.spec.data, self._journal.progress

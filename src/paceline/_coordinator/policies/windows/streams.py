@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from paceline._coordinator.membership.roster import Member
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.rounds.ledger import Ledger
+from paceline._coordinator.policies.windows.ledger import Ledger
+from paceline._coordinator.roster import Member
 from paceline._protocol.job import Fingerprint, fingerprint_differences
 from paceline._protocol.messages import WindowReport
 
 
-class Readings:
+class StreamChecker:
     """A position must mean the same on every worker. Where it plainly does not, the user is told
     once. The run goes on, because a stream that only augments at random looks just the same."""
 

@@ -3,18 +3,18 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.pacing.plans import Plan
 from paceline._coordinator.pacing.sidelining import SidelinedWorkers
 from paceline._coordinator.pacing.tuner import Tuner, Youth
+from paceline._coordinator.policies.windows.planners import Plan
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol import records, spans
 from paceline._protocol.job import Job
 from paceline._protocol.messages import WindowReport
 from paceline._protocol.sums import add_sums, rolled_up
 
 
-class Lessons:
+class Pacer:
     def __init__(self, out: Outbox, job: Job, roster: Roster) -> None:
         self.tuner = Tuner(job.settings)
         self.bench = SidelinedWorkers(out, roster, job.settings)

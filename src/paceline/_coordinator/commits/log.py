@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.messages import Action, Commit
 from paceline._protocol.progress import Progress
 from paceline._protocol.records import Note
@@ -14,7 +14,7 @@ from paceline._protocol.sums import Metrics
 _AUDIT_INTERVAL_S = 60.0
 
 
-class Journal:
+class CommitLog:
     def __init__(self, out: Outbox, roster: Roster) -> None:
         self.progress = Progress(seed=0)
         self.history: tuple[Metrics, ...] = ()  # One entry for each epoch that has closed.

@@ -1,14 +1,14 @@
 """What the cohort does next. This is the order of business for the whole run."""
 
-from paceline._coordinator.catch_up import CatchUp
+from paceline._coordinator.barriers import Barriers, changes_of
+from paceline._coordinator.checkpoints import Checkpoints
+from paceline._coordinator.commits.catch_up import CatchUp
+from paceline._coordinator.commits.exchanges import Exchanges
+from paceline._coordinator.commits.log import CommitLog
 from paceline._coordinator.ending import Ending
-from paceline._coordinator.exchanges import Exchanges
-from paceline._coordinator.gates import Gates, changes_of
-from paceline._coordinator.journal import Journal
-from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.rounds.rounds import Rounds
-from paceline._coordinator.saves import Saves
+from paceline._coordinator.policies.windows.rounds import Rounds
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.errors import FAILED_STATUS
 from paceline._protocol.job import Job
 from paceline._protocol.messages import Arrival, Proceed
@@ -16,16 +16,16 @@ from paceline._protocol.progress import OVER
 from paceline._protocol.records import Ended
 
 
-class Course:
+class Scheduler:
     """`step` looks only at what the members hold and wait for, never at how that came about. So
     one path serves the start, a resume, a regroup after a death and a new coordinator."""
 
     def __init__(self, out: Outbox, job: Job, roster: Roster) -> None:
-        self.journal = Journal(out, roster)
+        self.journal = CommitLog(out, roster)
         self.exchanges = Exchanges(out, job.settings)
-        self.saves = Saves(out, roster, job.settings)
+        self.saves = Checkpoints(out, roster, job.settings)
         self.rounds = Rounds(out, job, roster, self.journal, self.exchanges, self.saves)
-        self._gates = Gates(out, job, roster, self.journal, self.saves)
+        self._gates = Barriers(out, job, roster, self.journal, self.saves)
         self._catch_up = CatchUp(roster, self.journal, self.exchanges, self.saves)
         self._out = out
         self._roster = roster

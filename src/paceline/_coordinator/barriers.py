@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from paceline._coordinator.journal import Journal
-from paceline._coordinator.membership.roster import Member, Roster
+from paceline._coordinator.checkpoints import Checkpoints
+from paceline._coordinator.commits.log import CommitLog
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.saves import Saves
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol import records, run_length
 from paceline._protocol.job import Job
 from paceline._protocol.messages import ScriptChanges
@@ -25,7 +25,7 @@ def has_edited(member: Member | None) -> bool:
     return changes is not None and changes.edited
 
 
-class Gates:
+class Barriers:
     """A gate opens when all have arrived, or when those who have run out of patience.
 
     They may go on without the primary, betting that it edits nothing. If it comes back with
@@ -33,7 +33,7 @@ class Gates:
     """
 
     def __init__(
-        self, out: Outbox, job: Job, roster: Roster, journal: Journal, saves: Saves
+        self, out: Outbox, job: Job, roster: Roster, journal: CommitLog, saves: Checkpoints
     ) -> None:
         self._out = out
         self._job = job

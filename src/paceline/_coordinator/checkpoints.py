@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline._coordinator.membership.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.messages import CheckpointWritten, Save, Saved, SaveReason
 from paceline._protocol.records import Checkpoint
 from paceline._protocol.settings import Settings
@@ -19,7 +19,7 @@ class _Request:
     reason: SaveReason
 
 
-class Saves:
+class Checkpoints:
     def __init__(self, out: Outbox, roster: Roster, settings: Settings) -> None:
         self._out = out
         self._roster = roster

@@ -1,0 +1,1 @@
+"""How the cohort trains during an epoch."""
