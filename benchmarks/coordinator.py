@@ -4,7 +4,7 @@
 
 "Decisions" is the coordinator proper, on a round's messages and ticks. "With the wire" adds
 decoding, encoding and authenticating them, and recording the round, but no system call. Heartbeats
-and pulses go by the clock and not by the round, so they are given for each second.
+and telemetry go by the clock and not by the round, so they are given for each second.
 """
 
 import statistics
@@ -66,9 +66,11 @@ class Cohort:
         self._answer()
 
     def let_a_second_pass(self):
-        pulse = m.Telemetry(({"training": 0.98}, {"exchange": 0.02}), Resources(process_ram=1e9))
+        telemetry = m.Telemetry(
+            ({"training": 0.98}, {"exchange": 0.02}), Resources(process_ram=1e9)
+        )
         self._replies += [
-            (rank, each) for rank in range(self._size) for each in (m.Heartbeat(), pulse)
+            (rank, each) for rank in range(self._size) for each in (m.Heartbeat(), telemetry)
         ]
         self._answer()
 

@@ -1,4 +1,4 @@
-"""Formation, faults and shutdown, one story at a time. All times here are simulated."""
+"""Formation, faults and shutdown, one scenario at a time. All times here are simulated."""
 
 import itertools
 
@@ -338,23 +338,23 @@ def test_a_new_coordinator_gives_up_when_no_model_turns_up():
 
 
 @pytest.mark.parametrize("departure", ["preempt", "crash"])
-def test_a_new_coordinator_waits_for_an_heir_that_the_last_one_had_lost_touch_with(departure):
+def test_a_new_coordinator_waits_for_a_successor_that_the_last_one_had_lost_touch_with(departure):
     world = World(make_job(3000), 2)
-    departing, heir = world.workers
-    world.later(3, lambda: (world.cut(heir.link), world.freeze(heir, 1.5)))
+    departing, successor = world.workers
+    world.later(3, lambda: (world.cut(successor.link), world.freeze(successor, 1.5)))
     world.later(3.4, world.kill_coordinator)
     world.later(3.5, getattr(world, departure), departing)
 
-    assert world.run().finishers == [heir]
+    assert world.run().finishers == [successor]
 
 
 def test_a_crash_does_not_end_the_run_while_the_other_worker_dials_again():
     world = World(make_job(3000), 2)
-    crashing, heir = world.workers
-    world.later(3, lambda: (world.cut(heir.link), world.freeze(heir, 1)))
+    crashing, successor = world.workers
+    world.later(3, lambda: (world.cut(successor.link), world.freeze(successor, 1)))
     world.later(3.5, world.crash, crashing)
 
-    assert world.run().finishers == [heir]
+    assert world.run().finishers == [successor]
 
 
 def test_the_last_worker_saves_though_it_crashed_while_the_coordinator_was_down():

@@ -1,4 +1,4 @@
-"""Async, guards, outer steps and setting aside. All times here are simulated."""
+"""Async, guards, outer steps and sidelining. All times here are simulated."""
 
 import itertools
 import re
@@ -120,7 +120,7 @@ def behind_a_slow_link(epochs=25, **settings):
     return world
 
 
-def test_a_host_whose_link_costs_more_than_it_gives_is_set_aside_and_tried_again():
+def test_a_host_whose_link_costs_more_than_it_gives_is_sidelined_and_tried_again():
     world, stubborn = behind_a_slow_link(150).run(), behind_a_slow_link(set_aside=False).run()
 
     first, second, *_ = world.alerts("aside")
@@ -130,7 +130,7 @@ def test_a_host_whose_link_costs_more_than_it_gives_is_set_aside_and_tried_again
     assert share_of_ideal(stubborn, 40) < 0.65 and share_of_ideal(world, 40) > 0.9
 
 
-def test_a_worker_that_was_set_aside_takes_over_when_the_others_die():
+def test_a_worker_that_was_sidelined_takes_over_when_the_others_die():
     world = behind_a_slow_link()
     world.later(50, lambda: [world.kill(worker) for worker in world.workers[:2]])
     world.run()
@@ -146,7 +146,7 @@ def test_a_slow_worker_that_costs_little_stays():
     assert world.alerts() == [] and share_of_ideal(world, 100) > 0.98
 
 
-def test_a_worker_that_is_set_aside_is_never_the_primary_that_the_others_wait_for():
+def test_a_worker_that_is_sidelined_is_never_the_primary_that_the_others_wait_for():
     world = behind_a_slow_link()
     world.script.step_s = lambda worker: 0.03 if worker.rank == 2 else 0.05
     world.script.bottom_s = lambda worker: 2.5 * worker.is_primary
@@ -156,7 +156,7 @@ def test_a_worker_that_is_set_aside_is_never_the_primary_that_the_others_wait_fo
     assert world.alerts("aside") and max(b - a for a, b in itertools.pairwise(times)) < 20
 
 
-def test_a_run_completes_without_a_set_aside_worker_that_cannot_catch_up():
+def test_a_run_completes_without_a_sidelined_worker_that_cannot_catch_up():
     world = behind_a_slow_link(exchange_timeout=10)
     world.collectives.stalls = lambda order: (
         isinstance(order, m.Transfer)

@@ -1,7 +1,4 @@
-"""When a checkpoint is written, and by whom."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
+"""Decides when a checkpoint is written, and by which worker."""
 
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.roster import Member, Roster
@@ -12,37 +9,29 @@ from paceline._protocol.settings import Settings
 _RETRY_S = 60.0  # After every worker has failed to write.
 
 
-@dataclass(frozen=True)
-class _Request:
-    id: int
-    writer: Member
-    reason: SaveReason
-
-
 class Checkpoints:
+    """Asks one member for each wanted checkpoint, and another if that one fails."""
+
     def __init__(self, out: Outbox, roster: Roster, settings: Settings) -> None:
         self._out = out
         self._roster = roster
         self._settings = settings
         self._wanted: SaveReason | None = None
-        self._request: _Request | None = None  # The newest: it makes older ones moot.
+        self._request: Save | None = None  # The newest, until it is answered: others are moot.
+        self.writer: Member | None = None  # Who owes that answer.
         self._silent_since = 0.0  # Since when its writer has owed an answer to any request.
         self._failed: set[Member] = set()  # Not to be asked for now.
         self._suspects: set[Member] = set()  # To be asked last, until they succeed.
         self._asked_at = out.now
 
     @property
-    def busy(self) -> bool:
-        return self._request is not None
-
-    @property
     def wanted(self) -> SaveReason | None:
         overdue = self._out.now > self._asked_at + self._settings.checkpoint_interval
-        return self._wanted or ("interval" if overdue and not self.busy else None)
+        return self._wanted or ("interval" if overdue and not self.writer else None)
 
     @property
     def worth_a_commit(self) -> bool:
-        """Whether a timed checkpoint is due, and would be written if the round ended now."""
+        """Whether a timed checkpoint is due, and would be written after a commit now."""
         if self.wanted != "interval" or self._roster.primary_behind:
             return False
         return self._may_retry or not self._failed.issuperset(self._roster.current())
@@ -50,30 +39,29 @@ class Checkpoints:
     def want(self, reason: SaveReason) -> None:
         self._wanted = reason
 
-    def forgive(self) -> None:
-        """Let those whose write failed try again."""
+    def allow_retries(self) -> None:
         self._failed.clear()
 
     def after_commit(self) -> None:
-        """The primary's `state` belongs in a checkpoint, so the writer must have it."""
+        """Ask for the wanted checkpoint, from a member that has the primary's `state`."""
         if self.wanted and not self._roster.primary_behind:
             ready = self._roster.ready()
             if self._may_retry and self._failed.issuperset(ready):
-                self.forgive()
+                self.allow_retries()
             self.ask_one_of([member for member in ready if not member.needs_state])
 
-    def ask_one_of(self, candidates: Sequence[Member]) -> None:
+    def ask_one_of(self, candidates: list[Member]) -> None:
         """Ask for the wanted checkpoint, unless all candidates have failed to write one."""
         able = [member for member in candidates if member not in self._failed]
         reason, primary = self.wanted, self._roster.primary
         if not able or reason is None:
             return
         writer = min(able, key=lambda m: (m in self._suspects, not m.arrival, m is not primary))
-        if self._request is None or self._request.writer is not writer:
-            self._silent_since = self._out.now
+        if self.writer is not writer:
+            self.writer, self._silent_since = writer, self._out.now
         self._wanted, self._asked_at = None, self._out.now
-        self._request = _Request(self._out.new_id(), writer, reason)
-        self._out.send(writer.link, Save(self._request.id, reason, at_once=not writer.arrival))
+        self._request = Save(self._out.new_id(), reason, at_once=not writer.arrival)
+        self._out.send(writer.link, self._request)
 
     def answered(self, writer: Member, answer: Saved) -> None:
         if answer.error:
@@ -83,23 +71,23 @@ class Checkpoints:
             self._out.emit(Checkpoint(answer.round, answer.reason, answer.path, writer.rank))
             if primary := self._roster.primary:
                 self._out.send(primary.link, CheckpointWritten(answer.path))
-        if self._request and self._request.writer is writer:
+        if self._request and self.writer is writer:
             self._silent_since = self._out.now
-            if self._request.id == answer.request:
-                self._settle(self._request, saved=not answer.error)
+            if self._request.request == answer.request:
+                self._settle(saved=not answer.error)
 
     def lost(self, member: Member) -> None:
         self._failed.discard(member)
         self._suspects.discard(member)
-        if self._request and self._request.writer is member:
-            self._settle(self._request, saved=False)
+        if self.writer is member:
+            self._settle(saved=False)
 
     def tick(self) -> None:
-        request, timeout_s = self._request, self._settings.stall_timeout
-        if request and self._out.now > self._silent_since + timeout_s:
-            text = f"{request.writer} has not finished a checkpoint in {timeout_s:g} s"
-            self._blame(request.writer, text)
-            self._settle(request, saved=False)
+        writer, timeout_s = self.writer, self._settings.stall_timeout
+        if writer and self._out.now > self._silent_since + timeout_s:
+            text = f"{writer} has not finished a checkpoint in {timeout_s:g} s"
+            self._blame(writer, text)
+            self._settle(saved=False)
 
     @property
     def _may_retry(self) -> bool:
@@ -110,7 +98,7 @@ class Checkpoints:
         self._suspects.add(writer)
         self._out.alert("checkpoint", text, writer.rank)
 
-    def _settle(self, request: _Request, *, saved: bool) -> None:
-        self._request = None
-        if not saved:
-            self._wanted = self._wanted or request.reason
+    def _settle(self, *, saved: bool) -> None:
+        if self._request and not saved:
+            self._wanted = self._wanted or self._request.reason
+        self._request = self.writer = None

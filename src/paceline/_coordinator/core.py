@@ -1,9 +1,9 @@
-"""The coordinator's one entry point, which hands each event to the part that decides on it."""
+"""The coordinator's one entry point, which routes each event to the code that decides on it."""
 
 from paceline._coordinator import events as e
 from paceline._coordinator.membership.membership import Membership
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member
+from paceline._coordinator.roster import CRASHED, Member
 from paceline._protocol import messages as m
 from paceline._protocol import records
 from paceline._protocol.configs import ExpectedWorkers
@@ -11,154 +11,125 @@ from paceline._protocol.errors import FAILED_STATUS
 
 # A longer gap between two events means that the coordinator itself was not running.
 _PAUSE_S = 1.0
-
-_IN_PASSING = (m.Heartbeat, m.Telemetry, m.Describe, m.Publish)
+_FROM_ANYONE = m.Hello, m.Reserve  # Other messages count only from members.
 
 
 class Coordinator:
-    def __init__(self, muster: ExpectedWorkers) -> None:
-        self.ended = muster.ended
-        self._muster = muster
-        self._out = Outbox(muster.term)
+    """Turns each event into effects. The run opens with the first worker's `Hello`."""
+
+    def __init__(self, expected: ExpectedWorkers) -> None:
+        self.ended = expected.ended
+        self._expected = expected
+        self._out = Outbox(expected.term)
         self._folder: str | None = None
         self._early: list[e.Exited | e.Halt] = []  # They came before any worker did.
-        self._run: Membership | None = None
-        self._heartbeat_s = 1.0
-        self._heartbeat_at = 0.0
+        self._cohort: Membership | None = None
 
     def handle(self, event: e.Event, now: float) -> list[e.Effect]:
-        gap_s, self._out.now = now - self._out.now, now
-        if self._run and gap_s > _PAUSE_S:
-            for member in self._run.roster:
-                member.heard_at = now
+        cohort = self._cohort
+        if self._out.set_time(now) > _PAUSE_S and cohort:
+            for member in cohort.roster:
+                member.mark_heard(now)
         if self.ended:
             self._after_the_end(event, self.ended)
-        elif self._took_in_passing(event):
-            return self._out.take()
-        else:
-            self._dispatch(event)
-        if self._run and not self.ended:
-            self._run.advance()
-            if self._run.course.ended:
-                self._end(self._run.course.ended)
+        elif self._dispatch(event) and self._cohort and (ended := self._cohort.advance()):
+            self._end(ended)
         return self._out.take()
 
-    def _took_in_passing(self, event: e.Event) -> bool:
-        """Deal with a message from which no decision can follow, as from most in a large cohort.
-
-        Of a round's reports and answers, only the last one moves anything.
-        """
-        run = self._run
-        if run is None or type(event) is not e.Received:
-            return False
-        message, member = event.message, run.roster.on_link(event.link)
-        if member is None or member.crashed:
-            return False
-        if type(message) is m.Prepared:
-            in_passing = run.course.exchanges.waits_for_several
-        elif type(message) is m.Arrival:
-            in_passing = run.course.rounds.waits_for_others_too(member)
-        else:
-            in_passing = isinstance(message, _IN_PASSING)
-        if in_passing:
-            member.heard_at = self._out.now
-            self._receive(run, member, message)
-        return in_passing
-
-    def _dispatch(self, event: e.Event) -> None:
-        run = self._run
+    def _dispatch(self, event: e.Event) -> bool:
+        """Route an event. False if no decision can follow from it."""
+        cohort = self._cohort
+        if cohort and type(event) is e.Received and type(event.message) not in _FROM_ANYONE:
+            member = cohort.roster.on_link(event.link)
+            return member is None or self._receive(cohort, member, event.message)
         match event:
             case e.FolderClaimed(folder):
                 self._folder = folder
             case e.RaiseAlert(kind, text):
                 self._out.alert(kind, text)
             case e.Received(link, m.Hello() as hello):
-                (run or self._open(hello)).admit(link, hello)
-            case e.Received(link, m.Reserve(count)) if run:
-                first, run.roster.ranks = run.roster.ranks, run.roster.ranks + count
+                (cohort or self._open(hello)).admit(link, hello)
+            case e.Received(link, m.Reserve(count)) if cohort:
+                first = cohort.roster.ranks
+                cohort.roster.reserve_ranks(below=first + count)
                 self._out.send(link, m.Reserved(tuple(range(first, first + count))))
-            case e.Received(link, message) if run and (member := run.roster.on_link(link)):
-                member.heard_at = self._out.now
-                self._receive(run, member, message)
-            case e.Closed(link) if run and (member := run.roster.on_link(link)):
-                run.disconnected(member)
-            case e.Undelivered(link, name) if run and (member := run.roster.on_link(link)):
+            case e.Closed(link) if cohort and (member := cohort.roster.on_link(link)):
+                cohort.disconnected(member)
+            case e.Undelivered(link, name) if cohort and (member := cohort.roster.on_link(link)):
                 text = f"a {name} message did not reach {member}, which is still running"
                 self._out.alert("undelivered", text, member.rank)
-            case e.Exited(rank, pid, how) if run:
-                run.exited(rank, pid, how)
-            case e.Halt(status, reason) if run:
-                run.course.halt(status, reason)
-            case e.Halt(status, reason) if self._muster.term == 0 or self._folder is None:
+            case e.Exited(rank, pid, how) if cohort:
+                cohort.exited(rank, pid, how)
+            case e.Halt(status, reason) if cohort:
+                cohort.scheduler.halt(status, reason)
+            case e.Halt(status, reason) if self._expected.term == 0 or self._folder is None:
                 self._end(records.Ended(status, reason))
             case e.Exited() | e.Halt():
                 self._early.append(event)
             case e.Tick():
                 self._out.flush_alerts()
-                if run:
-                    run.tick()
-                    self._beat(run)
+                if cohort:
+                    cohort.tick()
+        return True
 
-    def _receive(self, run: Membership, member: Member, message: m.ToCoordinator) -> None:
-        course = run.course
+    def _receive(self, cohort: Membership, member: Member, message: m.ToCoordinator) -> bool:
+        """Route a member's message. False for most, which keeps a large cohort cheap."""
+        member.mark_heard(self._out.now)
+        exchanges, crashed, routine = cohort.run.exchanges, member.status is CRASHED, False
         match message:
-            case m.Prepared() if not member.crashed:
-                course.exchanges.done(member, message.exchange)
-            case m.Arrival() if not member.crashed:
-                course.arrived(member, message)
+            case m.Prepared() if not crashed:
+                routine = exchanges.waits_for_several
+                exchanges.prepared(member, message.exchange)
+            case m.Arrival() if not crashed:
+                routine = cohort.scheduler.policy.waits_for_others_too(member)
+                cohort.scheduler.arrived(member, message)
+            case m.Heartbeat():
+                routine = True
+            case m.Telemetry() | m.Describe():
+                routine = True
+                cohort.telemetry.record(member, message)
             case m.Saved():
-                course.saves.answered(member, message)
-            case m.Telemetry():
-                run.bulletin.pulse(member, message)
-            case m.Describe():
-                run.bulletin.describe(member, message)
-            case _ if member.crashed:
+                cohort.run.checkpoints.answered(member, message)
+            case _ if crashed:
                 pass
-            case m.ExchangeFailed(exchange, error):
-                course.exchanges.broken(member, exchange, error)
-            case m.PeerUnreachable():
-                course.exchanges.cut_off(member, message)
             case m.Publish():
-                course.exchanges.relay(member, message)
+                routine = True
+                exchanges.relay(member, message)
+            case m.ExchangeFailed() | m.PeerUnreachable():
+                exchanges.failed(member, message)
             case m.EvalRequest():
-                run.evaluations.ask(member, message)
+                cohort.evaluations.request(member, message)
             case m.Leave() | m.Crash():
-                run.departure(member, message)
+                cohort.departing(member, message)
+        return crashed or not routine
 
     def _open(self, first: m.Hello) -> Membership:
         assert self._folder is not None
-        self._out.emit(records.Opened(self._folder, first.job.settings, self._muster.term))
-        self._heartbeat_s = first.job.settings.heartbeat_interval_s
-        self._run = Membership(self._out, first, self._folder, self._muster)
+        self._out.emit(records.Opened(self._folder, first.job.settings, self._expected.term))
+        self._cohort = Membership(self._out, first, self._folder, self._expected)
         for event in self._early:
             self._dispatch(event)
-        return self._run
-
-    def _beat(self, run: Membership) -> None:
-        if self._out.now >= self._heartbeat_at + self._heartbeat_s:
-            self._heartbeat_at = self._out.now
-            for member in run.roster:
-                self._out.send(member.link, m.Heartbeat())
+        return self._cohort
 
     def _end(self, ended: records.Ended) -> None:
         self.ended = ended
         self._out.flush_alerts(everything=True)
         self._out.emit(ended)
-        for member in self._run.roster if self._run else ():
-            self._out.send(member.link, _verdict(ended, member.worker))
+        for member in self._cohort.roster if self._cohort else ():
+            self._out.send(member.link, _last_message(ended, member.worker))
 
     def _after_the_end(self, event: e.Event, ended: records.Ended) -> None:
-        """A worker may still turn up: it was slow to start, or missed the verdict."""
+        """Answer a worker that was slow to start, or missed the end."""
         match event:
             case e.Received(link, m.Hello(worker, session=held)):
                 has_model = held.progress is not None and held.progress.commit == ended.commit
-                has_state = not held.needs_state or worker.rank == ended.primary
-                self._out.send(link, _verdict(ended, worker if has_model and has_state else None))
+                complete = has_model and (not held.needs_state or worker.rank == ended.primary)
+                self._out.send(link, _last_message(ended, worker if complete else None))
             case e.Received(link, m.Reserve()):
-                self._out.send(link, _verdict(ended, None))
+                self._out.send(link, _last_message(ended, None))
 
 
-def _verdict(ended: records.Ended, worker: m.Worker | None) -> m.Finish | m.Dismiss:
+def _last_message(ended: records.Ended, worker: m.Worker | None) -> m.Finish | m.Dismiss:
     if ended.status:
         return m.Dismiss(ended.status, ended.reason)
     if worker in ended.finishers and ended.primary is not None:

@@ -1,11 +1,11 @@
 """Shares each call of `evaluate` among the workers that make it."""
 
 import math
-from collections import OrderedDict, deque
+from collections import deque
 from dataclasses import dataclass, field
 
-from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
+from paceline._coordinator.roster import Member
+from paceline._coordinator.run_state import RunState
 from paceline._protocol.messages import EvalChunk, EvalRequest, EvalResult
 from paceline._protocol.sums import Metrics, Sums, add_sums, rolled_up
 
@@ -15,48 +15,46 @@ _RESULTS_KEPT = 256
 
 @dataclass
 class _Evaluation:
+    """One call of `evaluate` that is under way."""
+
     size: int
     dealt: int = 0  # Positions below this have been given out.
-    batch_sizes: dict[Member, int] = field(default_factory=dict)
     returned: deque[EvalChunk] = field(default_factory=deque)
     out: dict[Member, EvalChunk] = field(default_factory=dict)
     sums: dict[int, Sums] = field(default_factory=dict)  # By each chunk's start.
-    idle_since: dict[Member, float] = field(default_factory=dict)
+    idle: dict[Member, tuple[float, int]] = field(default_factory=dict)  # Since, and batch size.
 
     def unfinished(self) -> list[EvalChunk]:
         return [chunk for chunk in self.out.values() if chunk.start not in self.sums]
 
 
 class Evaluations:
-    """Callers pull chunks that shrink as the work runs out, so they finish together, and one
-    that never calls is never waited for."""
+    """Gives callers ever smaller chunks, so that they finish together and await nobody else."""
 
-    def __init__(self, out: Outbox, roster: Roster) -> None:
-        self._out = out
-        self._roster = roster
+    def __init__(self, run: RunState) -> None:
+        self._out, self._roster = run.out, run.roster
         # Workers that hold different commits must not mix their numbers.
         self._running: dict[tuple[str, int], _Evaluation] = {}
-        self._results: OrderedDict[str, Metrics] = OrderedDict()
+        self._results: dict[str, Metrics] = {}
 
-    def ask(self, member: Member, ask: EvalRequest) -> None:
-        member.evaluating = True
-        name = (ask.key, member.progress.commit if member.progress else 0)
-        if name not in self._running and ask.key in self._results:
-            self._answer(member, self._results[ask.key])
+    def request(self, member: Member, request: EvalRequest) -> None:
+        member.transition("evaluate")
+        name = (request.key, member.progress.commit if member.progress else 0)
+        if name not in self._running and request.key in self._results:
+            self._answer(member, self._results[request.key])
             return
-        evaluation = self._running.setdefault(name, _Evaluation(ask.size))
-        evaluation.batch_sizes[member] = ask.batch_size
+        evaluation = self._running.setdefault(name, _Evaluation(request.size))
         chunk = evaluation.out.pop(member, None)
-        if chunk and chunk.start == ask.done:
-            evaluation.sums.setdefault(chunk.start, ask.sums)
+        if chunk and chunk.start == request.done:
+            evaluation.sums.setdefault(chunk.start, request.sums)
         elif chunk:
             evaluation.returned.append(chunk)
-        evaluation.idle_since[member] = self._out.now
+        evaluation.idle[member] = self._out.now, request.batch_size
         self._serve(name)
 
     def lost(self, member: Member) -> None:
         for name, evaluation in list(self._running.items()):
-            evaluation.idle_since.pop(member, None)
+            evaluation.idle.pop(member, None)
             if chunk := evaluation.out.pop(member, None):
                 evaluation.returned.append(chunk)
             self._serve(name)
@@ -67,31 +65,29 @@ class Evaluations:
 
     def _serve(self, name: tuple[str, int]) -> None:
         evaluation = self._running[name]
-        for member, since in list(evaluation.idle_since.items()):
-            if chunk := self._next_chunk(evaluation, member, since):
-                del evaluation.idle_since[member]
+        for member in list(evaluation.idle):
+            if chunk := self._next_chunk(evaluation, member):
+                del evaluation.idle[member]
                 evaluation.out[member] = chunk
                 self._out.send(member.link, chunk)
         if evaluation.unfinished():
             return
         del self._running[name]
-        if evaluation.idle_since:
+        if evaluation.idle:
             result = rolled_up(add_sums(*(sums for _, sums in sorted(evaluation.sums.items()))))
             self._results[name[0]] = result
             if len(self._results) > _RESULTS_KEPT:
-                self._results.popitem(last=False)
-            for member in evaluation.idle_since:
+                del self._results[next(iter(self._results))]
+            for member in evaluation.idle:
                 self._answer(member, result)
 
-    def _next_chunk(
-        self, evaluation: _Evaluation, member: Member, since: float
-    ) -> EvalChunk | None:
+    def _next_chunk(self, evaluation: _Evaluation, member: Member) -> EvalChunk | None:
+        (since, batch_size), start = evaluation.idle[member], evaluation.dealt
         while evaluation.returned:
             chunk = evaluation.returned.popleft()
             if chunk.start not in evaluation.sums:
                 return chunk
-        if left := evaluation.size - evaluation.dealt:
-            start, batch_size = evaluation.dealt, evaluation.batch_sizes[member]
+        if left := evaluation.size - start:
             batches = math.ceil(left * self._portion(member) / batch_size)
             evaluation.dealt += min(left, batches * batch_size)
             return EvalChunk(start, evaluation.dealt)
@@ -110,5 +106,5 @@ class Evaluations:
         return 0.5 * rates[member] / sum(rates.values())
 
     def _answer(self, member: Member, result: Metrics) -> None:
-        member.evaluating = False
+        member.transition("evaluated")
         self._out.send(member.link, EvalResult(result))

@@ -1,4 +1,4 @@
-"""What goes into the coordinator and what comes out. A link is a number that the station picks."""
+"""The coordinator's events and effects. A link is a connection's number, which its shell picks."""
 
 from msgspec import Struct
 
@@ -7,20 +7,24 @@ from paceline._protocol.records import AlertKind, Record
 
 
 class _Event(Struct, frozen=True, tag=True):
-    pass
+    """Something that the coordinator is told."""
 
 
 class Received(_Event, frozen=True):
+    """A message came in."""
+
     link: int
     message: ToCoordinator
 
 
 class Closed(_Event, frozen=True):
+    """A link has closed."""
+
     link: int
 
 
 class FolderClaimed(_Event, frozen=True):
-    """The station has claimed the run folder. This comes before the first `Hello`."""
+    """The shell has claimed the run folder. This comes before the first `Hello`."""
 
     folder: str
 
@@ -41,14 +45,14 @@ class Halt(_Event, frozen=True):
 
 
 class RaiseAlert(_Event, frozen=True):
-    """The station or the launcher has an alert to raise."""
+    """The shell or the launcher has an alert to raise."""
 
     kind: AlertKind
     text: str
 
 
 class Undelivered(_Event, frozen=True):
-    """The station could not send a message, and is closing the link."""
+    """The shell could not send a message, and is closing the link."""
 
     link: int
     message: str
@@ -62,11 +66,15 @@ Event = Received | Closed | FolderClaimed | Exited | Halt | RaiseAlert | Undeliv
 
 
 class Send(Struct, frozen=True):
+    """Send a message."""
+
     link: int
     message: ToWorker
 
 
 class Hangup(Struct, frozen=True):
+    """Close a link."""
+
     link: int
 
 

@@ -1,203 +1,165 @@
-"""What the cohort does next. This is the order of business for the whole run."""
+"""Decides what the cohort does next: recover, train, pass a barrier, catch up or end."""
 
-from paceline._coordinator.barriers import Barriers, changes_of
-from paceline._coordinator.checkpoints import Checkpoints
-from paceline._coordinator.commits.catch_up import CatchUp
-from paceline._coordinator.commits.exchanges import Exchanges
-from paceline._coordinator.commits.log import CommitLog
+from paceline._coordinator.barriers import Barriers
+from paceline._coordinator.commits import catch_up
 from paceline._coordinator.ending import Ending
-from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.policies.windows.rounds import Rounds
-from paceline._coordinator.roster import Member, Roster
+from paceline._coordinator.policies import choose_policy
+from paceline._coordinator.roster import TRAINING, Member
+from paceline._coordinator.run_state import RunState
 from paceline._protocol.errors import FAILED_STATUS
-from paceline._protocol.job import Job
 from paceline._protocol.messages import Arrival, Proceed
 from paceline._protocol.progress import OVER
-from paceline._protocol.records import Ended
 
 
 class Scheduler:
-    """`step` looks only at what the members hold and wait for, never at how that came about. So
-    one path serves the start, a resume, a regroup after a death and a new coordinator."""
+    """Moves the run on by what the members hold and wait for, never by how that came about.
 
-    def __init__(self, out: Outbox, job: Job, roster: Roster) -> None:
-        self.journal = CommitLog(out, roster)
-        self.exchanges = Exchanges(out, job.settings)
-        self.saves = Checkpoints(out, roster, job.settings)
-        self.rounds = Rounds(out, job, roster, self.journal, self.exchanges, self.saves)
-        self._gates = Barriers(out, job, roster, self.journal, self.saves)
-        self._catch_up = CatchUp(roster, self.journal, self.exchanges, self.saves)
-        self._out = out
-        self._roster = roster
-        self._ending: Ending | None = None
+    So one path serves the start, a resume, a regroup after a death and a new coordinator.
+    """
 
-    @property
-    def ending(self) -> bool:
-        return self._ending is not None
-
-    @property
-    def ended(self) -> Ended | None:
-        return self._ending.verdict if self._ending else None
-
-    @property
-    def at_rest(self) -> bool:
-        """No work is under way that a departure would lose."""
-        return not (self.rounds.open or self.exchanges.running)
+    def __init__(self, run: RunState) -> None:
+        self.policy = choose_policy(run)
+        self.ending: Ending | None = None
+        self._run, self._roster = run, run.roster
+        self._barriers = Barriers(run, lockstep=self.policy.lockstep)
 
     def halt(self, status: int, reason: str) -> None:
         """Commit what can be, save, and end the run. The first reason stands."""
         self._reconsider_completion()
-        if self._ending is None:
-            self._ending = Ending(
-                status=status,
-                reason=reason,
-                since=self._out.now,
-                out=self._out,
-                roster=self._roster,
-                journal=self.journal,
-                exchanges=self.exchanges,
-                rounds=self.rounds,
-                gates=self._gates,
-                saves=self.saves,
-            )
-            self.rounds.close()
+        if self.ending is None:
+            self.ending = Ending(self._run, self.policy, self._barriers, status, reason)
+            self.policy.request_commit()
 
     def arrived(self, member: Member, arrival: Arrival) -> None:
-        member.arrival, member.in_window, member.evaluating = arrival, False, False
-        self._gates.note_metrics(member)
+        member.arrive(arrival)
+        if arrival.changes:
+            self._barriers.add_metrics(member)
         if arrival.save:
-            self.saves.want("request")
-        if arrival.work:
-            self.rounds.reported(member, arrival.work)
-        if not self.rounds.open:
+            self._run.checkpoints.want("request")
+        self.policy.arrived(member, arrival)
+        if not self.policy.active:
             return
-        if not self.exchanges.running and not self.ending and self._release(member):
+        if not self._run.exchanges.running and not self.ending and self._release(member):
             return
         has_news = arrival.stop or arrival.save or arrival.left_epoch is not None
-        if has_news or member.leaving or arrival.work is None or not member.current:
-            self.rounds.close()
+        if has_news or member.leave_signal or arrival.work is None or not member.current:
+            self.policy.request_commit()
 
     def rejoined(self, member: Member, arrival: Arrival | None) -> None:
-        """A worker whose link broke loses nothing, if it is back before the next commit."""
-        if self.journal.is_held_by(member) and self._roster.any_current():
-            member.current = True
-            if member.in_window:
-                self.rounds.expect(member)
+        """Take back a worker whose link broke. It loses nothing, unless it missed a commit."""
+        if self._run.commits.is_held_by(member) and self._roster.any_current():
+            member.mark_current(True)
+            if member.status is TRAINING:
+                self.policy.rejoined(member)
             if arrival and arrival == arrival.settled() and member is not self._roster.primary:
-                member.needs_state = True  # Another may have become primary meanwhile.
-
-    def lost(self, member: Member) -> None:
-        self.exchanges.lost(member)
-        self.rounds.lost(member)
-        self.saves.lost(member)
+                member.mark_needs_state(True)  # Another may have become primary meanwhile.
 
     def tick(self) -> None:
-        self.exchanges.tick()
-        self.saves.tick()
-        if self.saves.worth_a_commit:
-            self.rounds.close()
-        if self._ending:
-            self._ending.tick()
+        self._run.exchanges.tick()
+        self._run.checkpoints.tick()
+        if self._run.checkpoints.worth_a_commit:
+            self.policy.request_commit()
+        if self.ending:
+            self.ending.tick()
 
     def step(self) -> bool:
         """Do the next thing. False if there is nothing to do but wait."""
-        if self.ended or self.exchanges.running:
+        run, policy = self._run, self.policy
+        if (self.ending and self.ending.outcome) or run.exchanges.running:
             return False
         self._reconsider_completion()
-        self.rounds.bench.review(all_are_needed=self.journal.progress.stage == "done")
-        if self.exchanges.verdict:
-            self.rounds.drop()
-        if verdict := self.exchanges.verdict or self.rounds.verdict:
-            self.halt(FAILED_STATUS, verdict)
-        if not self._roster.any_current() and self._recover():
+        run.sidelined.recall_if_due(all_are_needed=run.commits.progress.stage == "done")
+        if run.exchanges.error:
+            policy.abort()
+        if error := run.exchanges.error or policy.error:
+            self.halt(FAILED_STATUS, error)
+        if not run.roster.any_current() and self._recover():
             return True
-        if self._ending:
-            return self._ending.advance()
-        if not self._roster.any_current():
+        if self.ending:
+            return self.ending.advance()
+        if not run.roster.any_current():
             return False
-        if self.rounds.open:
-            return self.rounds.advance()
-        self._gates.report_epoch()
-        return self._gates.take_late_edits() or self._catch_up.advance() or self._go_on()
+        if policy.active:
+            return policy.advance()
+        self._barriers.report_epoch()
+        return self._barriers.take_late_edits() or catch_up.advance(run) or self._advance_stage()
 
     def _recover(self) -> bool:
-        """No member holds the committed model, so the newest that any does hold takes its place."""
-        self.rounds.drop()
-        held = {m: m.progress for m in self._roster if m.progress}
+        """Replace a committed model that no member holds by the newest that any does hold."""
+        roster, commits = self._roster, self._run.commits
+        self.policy.abort()
+        held = {m: m.progress for m in roster if m.progress}
         if not held:
             return False
-        favourite = self._roster.favourite
+        preferred = roster.preferred_primary
         source = max(
-            held, key=lambda m: (held[m].commit, held[m].round, m.rank == favourite, m.speed.hint)
+            held, key=lambda m: (held[m].commit, held[m].round, m.rank == preferred, m.speed.hint)
         )
-        progress, roster = held[source], self._roster
-        self.journal.rewind_to(source)
-        roster.ranks = max(roster.ranks, progress.ranks)
+        progress = held[source]
+        commits.rewind_to(source)
+        roster.reserve_ranks(below=progress.ranks)
         if progress.commit == 0:
-            self.journal.commit(progress, [source], "restore")
+            commits.commit(progress, [source], "restore")
             return True
-        roster.primary_rank = progress.primary
+        roster.appoint(progress.primary)
         for member in roster:
             if member.prepared == progress.commit:
-                self.journal.tell(member, "apply")
+                commits.send(member, "apply")
         if progress.stage == "training":
-            self.rounds.inherit()
+            self.policy.resume()
         return True
 
     def _release(self, member: Member) -> bool:
         """Let a member go on with its script, if the cohort has got to where it waits."""
-        progress, arrival = self.journal.progress, member.arrival
+        roster, progress, arrival = self._roster, self._run.commits.progress, member.arrival
         if arrival is None or arrival.awaits > progress.place:
             return False
-        if not self._catch_up.can_wait(member):
-            wants_window = arrival.awaits == progress.place and progress.stage == "training"
+        if not catch_up.can_wait(self._run, member):
+            if progress.stage == "training" and arrival.awaits == progress.place:
+                return False
             # What follows an epoch cannot be undone, so it waits until no rewind can come.
-            too_soon = self._roster.primary_behind and progress.stage in ("closing", "done")
-            if wants_window or too_soon or member.needs_state or not member.current:
+            too_soon = roster.primary_behind and progress.stage in ("closing", "done")
+            if too_soon or member.needs_state or not member.current:
                 return False
-        if self._roster.primary is None:
-            if not self._roster.any_current():
+        if roster.primary is None:
+            if not roster.any_current():
                 return False
-            self._roster.elect(self._roster.current())
+            roster.elect(roster.current())
         epoch = None if progress.stage == "done" else progress.epoch
-        self._out.send(member.link, Proceed(epoch, self._roster.cohort))
-        member.arrival = None
+        self._run.out.send(member.link, Proceed(epoch, roster.cohort))
+        member.transition("proceed")
         return True
 
-    def _go_on(self) -> bool:
-        stage, place = self.journal.progress.stage, self.journal.progress.place
-        # In training, those who wait for this very place want a window, and are most of all.
-        due = [
-            m
-            for m in self._roster
-            if m.arrival and m.arrival.awaits < place + (stage != "training")
-        ]
-        if [member for member in due if self._release(member)]:
+    def _advance_stage(self) -> bool:
+        roster, progress = self._roster, self._run.commits.progress
+        # In training, those who wait for this very sync point want work, and are most of all.
+        reached = progress.place - (progress.stage == "training")
+        if [m for m in roster if m.arrival and m.arrival.awaits <= reached and self._release(m)]:
             return True
-        if stage == "training":
-            return self.rounds.deal() or self._halt_if_all_are_past_the_epoch()
-        if self._roster.primary_behind and stage != "opening":
+        if progress.stage == "training":
+            return self.policy.start() or self._halt_if_all_are_past_the_epoch()
+        if roster.primary_behind and progress.stage != "opening":
             return False
-        if stage != "done":
-            return self._gates.advance()
+        if progress.stage != "done":
+            return self._barriers.advance()
         if not self._all_at_the_end():
             return False
-        if any(map(changes_of, self._roster)):
-            self._gates.go_through(self._roster.ready())
+        if any(member.changes for member in roster):
+            self._barriers.open()
         else:
             self.halt(0, "training completed")
         return True
 
     def _halt_if_all_are_past_the_epoch(self) -> bool:
-        """After a rewind, a script cannot go back to an epoch that it has left."""
+        # After a rewind, a script cannot go back to an epoch that it has left.
         if len(self._roster.ready()) < len(self._roster):
             return False
         self.halt(FAILED_STATUS, "the run went back to an epoch that all its workers have left")
         return True
 
     def _reconsider_completion(self) -> None:
-        if self._ending and self._ending.status == 0 and not self._all_at_the_end():
-            self._ending = None  # A worker came or went during the last checkpoint.
+        if self.ending and self.ending.status == 0 and not self._all_at_the_end():
+            self.ending = None  # A worker came or went during the last checkpoint.
 
     def _all_at_the_end(self) -> bool:
         """Whether every worker that ever had a model waits with the final one."""

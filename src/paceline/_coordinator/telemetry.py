@@ -1,35 +1,34 @@
-"""Passes on what workers say of themselves. No decision depends on any of it."""
+"""Records what workers say of themselves. No decision depends on any of it."""
 
-from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
+from paceline._coordinator.roster import GONE, Member
+from paceline._coordinator.run_state import RunState
 from paceline._protocol import records
 from paceline._protocol.messages import Describe, Telemetry
 from paceline._protocol.model import ModelView
 
 
 class TelemetryRecorder:
-    """All workers run one script and so describe the same things. Each is recorded once."""
+    """Records telemetry, and only once each description that all workers send alike."""
 
-    def __init__(self, out: Outbox, roster: Roster) -> None:
-        self._out = out
-        self._roster = roster
+    def __init__(self, run: RunState) -> None:
+        self._out, self._roster = run.out, run.roster
         self._metadata: dict[str, str] = {}
         self._model: ModelView | None = None
         self._model_from: Member | None = None
 
-    def pulse(self, member: Member, pulse: Telemetry) -> None:
-        worker = member.worker
-        self._roster.usage.add(worker.rank, worker.host, worker.device, pulse.resources)
-        self._out.emit(records.Telemetry(worker.rank, pulse.slices, pulse.resources))
-
-    def describe(self, member: Member, told: Describe) -> None:
-        if news := {k: v for k, v in told.metadata.items() if self._metadata.get(k) != v}:
+    def record(self, member: Member, message: Telemetry | Describe) -> None:
+        if isinstance(message, Telemetry):
+            worker = member.worker
+            self._roster.usage.add(worker.rank, worker.host, worker.device, message.resources)
+            self._out.emit(records.Telemetry(worker.rank, message.slices, message.resources))
+            return
+        if news := {k: v for k, v in message.metadata.items() if self._metadata.get(k) != v}:
             self._metadata |= news
             self._out.emit(records.Metadata(news))
-        if told.model is None or told.model == self._model:
+        if message.model is None or message.model == self._model:
             return
         # Profiles differ from device to device, so one worker speaks for all while it lives.
         speaker = self._model_from
-        if speaker is None or speaker is member or speaker not in self._roster:
-            self._model, self._model_from = told.model, member
-            self._out.emit(records.Model(told.model))
+        if speaker is None or speaker is member or speaker.status is GONE:
+            self._model, self._model_from = message.model, member
+            self._out.emit(records.Model(message.model))

@@ -6,15 +6,24 @@ from dataclasses import dataclass
 
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.roster import Member
-from paceline._protocol.messages import Group, PeerUnreachable, Publish, Reduce, Transfer
+from paceline._protocol.messages import (
+    ExchangeFailed,
+    Group,
+    PeerUnreachable,
+    Publish,
+    Reduce,
+    Transfer,
+)
 from paceline._protocol.records import Note
 from paceline._protocol.settings import Backend, Settings
 
-ATTEMPTS = 3
+_ATTEMPTS = 3
 
 
 @dataclass
 class _Running:
+    """The exchange that is under way."""
+
     id: int
     since: float
     pending: set[Member]
@@ -22,11 +31,13 @@ class _Running:
 
 
 class Exchanges:
-    """Runs one exchange at a time. One that fails is forgotten: nothing was applied, so the
-    caller finds the same work still to do, and starts it again among those who are left."""
+    """Runs one exchange at a time.
+
+    One that fails applied nothing, so its caller finds the same work to do, and starts it again.
+    """
 
     def __init__(self, out: Outbox, settings: Settings) -> None:
-        self.verdict: str | None = None  # Set when the attempts are used up.
+        self.error: str | None = None  # Set when the attempts are used up.
         self.members: Sequence[Member] = ()  # Of the latest group.
         self.took_s = 0.0  # The latest that succeeded.
         self._out = out
@@ -35,7 +46,7 @@ class Exchanges:
         self._group: int | None = None  # None if the latest group cannot be used again.
         self._backend: Backend | None = None
         self._nccl_works: bool | None = None
-        self._apart: set[tuple[Member, Member]] = set()  # The first could not dial the second.
+        self._blocked: set[tuple[Member, Member]] = set()  # The first could not dial the second.
         self._failures = 0
         self._longest_s = 0.0
 
@@ -56,6 +67,9 @@ class Exchanges:
     def abandon(self) -> None:
         self._running = self._group = None
 
+    def clear_error(self) -> None:
+        self.error = None
+
     def start(
         self,
         members: Sequence[Member],
@@ -69,9 +83,10 @@ class Exchanges:
         assert self._backend is not None
         self._running = _Running(self._out.new_id(), self._out.now, set(members), finish)
         sites = Counter(member.route.relay for member in members)
-        head = next((m.route.reached for m in members if not _is_loopback(m.route.reached)), None)
+        reached = (member.route.reached for member in members)
+        head = next((at for at in reached if not at.startswith("127.") and at != "::1"), None)
         for index, member in enumerate(self.members):
-            member.prepared = None
+            member.forget_prepared()
             neighbours = sites[member.route.relay]
             group = Group(self._group, len(members), index, self._backend, neighbours, head)
             self._out.send(member.link, command(member, self._running.id, group))
@@ -82,7 +97,7 @@ class Exchanges:
                 if member is not sender:
                     self._out.send(member.link, entry)
 
-    def done(self, member: Member, exchange: int) -> None:
+    def prepared(self, member: Member, exchange: int) -> None:
         running = self._running
         if running is None or running.id != exchange:
             return
@@ -95,12 +110,11 @@ class Exchanges:
                 self._nccl_works = True
             running.finish(exchange)
 
-    def broken(self, member: Member, exchange: int, error: str) -> None:
-        if self._running and self._running.id == exchange:
-            self._fail(f"{member} could not exchange weights: {error}")
-
-    def cut_off(self, member: Member, report: PeerUnreachable) -> None:
+    def failed(self, member: Member, report: ExchangeFailed | PeerUnreachable) -> None:
         if self._running is None or self._running.id != report.exchange:
+            return
+        if isinstance(report, ExchangeFailed):
+            self._fail(f"{member} could not exchange weights: {report.error}")
             return
         peer = self.members[report.peer]
         text = f"{member} ({report.ours}) cannot reach {peer} ({report.theirs}): {report.error}"
@@ -108,11 +122,11 @@ class Exchanges:
             self._fail(f"{text}; set its interface, open the firewall, or use backend hub")
             return
         self.abandon()
-        self._apart.add((member, peer))
+        self._blocked.add((member, peer))
         self._out.alert("backend", f"{text}. Weights go through the coordinator (backend hub)")
 
     def lost(self, member: Member) -> None:
-        self._apart = {pair for pair in self._apart if member not in pair}
+        self._blocked = {pair for pair in self._blocked if member not in pair}
         if self._group is not None and member in self.members:
             self.abandon()
             self._failures = 0
@@ -136,9 +150,9 @@ class Exchanges:
             self._out.alert("backend", f"NCCL does not work here, so Gloo is used. {why}")
             return
         self._failures += 1
-        if self._failures == ATTEMPTS:
+        if self._failures == _ATTEMPTS:
             self._failures = 0
-            self.verdict = f"{why} ({ATTEMPTS} attempts, each on a new group)"
+            self.error = f"{why} ({_ATTEMPTS} attempts, each on a new group)"
 
     def _choose_backend(self) -> None:
         before, asked = self._backend, self._settings.backend
@@ -149,13 +163,9 @@ class Exchanges:
         tunnelled = spans_hosts and any(member.route.tunnel for member in self.members)
         if asked != "auto":
             self._backend = asked
-        elif tunnelled or any(set(pair) <= set(self.members) for pair in self._apart):
+        elif tunnelled or any(set(pair) <= set(self.members) for pair in self._blocked):
             self._backend = "hub"
         else:
             self._backend = "nccl" if nccl_fits else "gloo"
         if self._backend != before:
             self._out.emit(Note(f"weights travel over {self._backend}", detail=True))
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address == "::1"

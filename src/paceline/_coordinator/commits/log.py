@@ -1,4 +1,4 @@
-"""The commits: what the committed model is, and who is told."""
+"""The second phase of a commit: make it the newest, and tell the members."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -9,12 +9,14 @@ from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.messages import Action, Commit
 from paceline._protocol.progress import Progress
 from paceline._protocol.records import Note
-from paceline._protocol.sums import Metrics
+from paceline._protocol.sums import Metrics, rolled_up
 
 _AUDIT_INTERVAL_S = 60.0
 
 
 class CommitLog:
+    """Holds the newest commit and its history, and decides which members are current."""
+
     def __init__(self, out: Outbox, roster: Roster) -> None:
         self.progress = Progress(seed=0)
         self.history: tuple[Metrics, ...] = ()  # One entry for each epoch that has closed.
@@ -35,21 +37,28 @@ class CommitLog:
         action: Action,
         exchange: int | None = None,
     ) -> None:
-        """Make `progress` the truth. All who are not among `members` are then out of date.
+        """Commit `progress`. All who are not among `members` are then out of date.
 
         A commit takes the id of its exchange, so that a worker which missed the message can
-        later be recognised by what it has staged.
+        later be recognised by what it has prepared.
         """
         now, roster = self._out.now, self._roster
         closes_epoch = self.progress.stage == "training" and progress.stage == "closing"
+        if closes_epoch:
+            self.history = (*self.history[: progress.epoch], rolled_up(progress.sums))
         # These get the commit, and then count as out of date.
-        benched = {member for member in members if member.aside}
-        odd = self._odd_ones_out(members)
-        odd |= benched if len(odd | benched) < len(members) else set()
+        outdated = self._diverged(members)
+        sidelined = {member for member in members if member.sidelined}
+        if len(outdated | sidelined) < len(members):
+            outdated |= sidelined
         for member in roster:
-            member.current = False
+            member.mark_current(False)
         if not roster.primary_behind or roster.primary in members:
-            self._elect([m for m in members if m not in odd], afresh=closes_epoch)
+            before, candidates = roster.primary_rank, [m for m in members if m not in outdated]
+            if closes_epoch or roster.primary not in candidates:
+                roster.elect(candidates)
+            if roster.primary_rank != before:
+                self._out.emit(Note(f"{roster.primary} is now the primary", detail=True))
 
         audit = len(members) > 1 and (closes_epoch or now > self._audited_at + _AUDIT_INTERVAL_S)
         if audit:
@@ -66,38 +75,32 @@ class CommitLog:
         )
         self._committed_at = now
         for member in members:
-            self.tell(member, action, audit=audit)
-        for member in odd:
-            member.current = False
+            self.send(member, action, audit=audit)
+        for member in outdated:
+            member.mark_current(False)
 
-    def tell(self, member: Member, action: Action, *, audit: bool = False) -> None:
+    def send(self, member: Member, action: Action, *, audit: bool = False) -> None:
         """Give a waiting member the present commit."""
-        assert member.arrival is not None
         known = _common_length(member.history, self.history)
-        self._out.send(
-            member.link,
-            Commit(
-                progress=self.progress,
-                action=action,
-                history_from=known,
-                history=self.history[known:],
-                audit=audit,
-                needs_state=member.needs_state,
-            ),
+        member.take_commit(self.progress, self.history)
+        commit = Commit(
+            progress=self.progress,
+            action=action,
+            history_from=known,
+            history=self.history[known:],
+            audit=audit,
+            needs_state=member.needs_state,
         )
-        member.progress, member.history = self.progress, self.history
-        member.arrival = member.arrival.settled()
-        member.current = True
-        member.prepared, member.missed_gate = None, False
+        self._out.send(member.link, commit)
 
     def rewind_to(self, source: Member) -> None:
-        """Take the commit that `source` holds as the truth. Whatever followed it is dealt again."""
+        """Go back to the commit that `source` holds. Whatever followed it is dealt again."""
         assert source.progress is not None
         self.progress, self.history = source.progress, source.history
         self._round = max(self._round, source.progress.round)
         self._committed_at = self._out.now
         for member in self._roster:
-            member.current = member is source or self.is_held_by(member)
+            member.mark_current(member is source or self.is_held_by(member))
 
     def is_held_by(self, member: Member) -> bool:
         commit = self.progress.commit
@@ -111,25 +114,18 @@ class CommitLog:
         if added:
             self.history = (*self.history[:epoch], before | added, *self.history[epoch + 1 :])
 
-    def _elect(self, candidates: Sequence[Member], *, afresh: bool) -> None:
-        before = self._roster.primary_rank
-        if afresh or self._roster.primary not in candidates:
-            self._roster.elect(candidates)
-        if self._roster.primary_rank != before:
-            self._out.emit(Note(f"{self._roster.primary} is now the primary", detail=True))
-
-    def _odd_ones_out(self, members: Iterable[Member]) -> set[Member]:
+    def _diverged(self, members: Iterable[Member]) -> set[Member]:
         """Members whose copy of the last commit differs from most copies."""
-        camps: dict[int, list[Member]] = {}
+        groups: dict[int, list[Member]] = {}
         for member in members:
             if member.arrival and member.arrival.model_digest is not None:
-                camps.setdefault(member.arrival.model_digest, []).append(member)
-        ranked = sorted(camps.values(), key=lambda c: (len(c), self._roster.primary in c))
-        odd = [member for camp in ranked[:-1] for member in camp]
-        for member in odd:
+                groups.setdefault(member.arrival.model_digest, []).append(member)
+        ranked = sorted(groups.values(), key=lambda c: (len(c), self._roster.primary in c))
+        diverged = [member for group in ranked[:-1] for member in group]
+        for member in diverged:
             text = f"the model of {member} differs from the cohort's, and is being repaired"
             self._out.alert("diverged", text, member.rank)
-        return set(odd)
+        return set(diverged)
 
 
 def _common_length(ours: Sequence[Metrics], theirs: Sequence[Metrics]) -> int:

@@ -1,1 +1,1 @@
-"""Who is in the cohort, and what each member holds."""
+"""Workers joining, leaving and dying."""

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
-from paceline._coordinator.roster import Member, Roster
-from paceline._protocol.settings import Settings
+from paceline._coordinator.roster import Member
+from paceline._coordinator.run_state import RunState
 
 REDIAL_S = 2.0  # Time enough for a live worker whose link broke to be back.
 
 
 @dataclass
 class _Absence:
+    """A lost member that is not known to be dead."""
+
     member: Member
     since: float
     counted: bool
@@ -17,46 +19,49 @@ class _Absence:
 
 
 class LostWorkers:
-    """A broken link counts as a failure only once its worker is known to be dead, or has had time
-    to dial again."""
+    """Counts failures. A broken link is one only once its worker is dead, or slow to dial again."""
 
-    def __init__(self, roster: Roster, settings: Settings, launched: int) -> None:
+    def __init__(self, run: RunState, launched: int) -> None:
         self.latest = "a worker is missing"  # What became of the last to go.
-        self._roster = roster
-        self._settings = settings
+        self._out, self._roster, self._settings = run.out, run.roster, run.job.settings
         self._launched = launched
         self._absent: dict[tuple[int, int], _Absence] = {}  # By rank and process id.
 
-    def may_return(self, now: float, *, soon: bool = False) -> list[Member]:
+    def may_return(self, *, soon: bool = False) -> list[Member]:
         """Lost members that hold a model and are not known to be dead."""
         return [
             absence.member
             for absence in self._absent.values()
-            if absence.member.progress and (not soon or now < absence.since + REDIAL_S)
+            if absence.member.progress and (not soon or self._out.now < absence.since + REDIAL_S)
         ]
+
+    def left(self, what: str) -> None:
+        self.latest = what
 
     def dead(self, what: str) -> None:
         self.latest = what
-        self._roster.failures += 1
+        self._roster.add_failures(1)
 
-    def absent(self, member: Member, what: str, now: float, *, evicted: bool) -> None:
+    def absent(self, member: Member, what: str, *, evicted: bool) -> None:
         self.latest = what
-        self._roster.failures += evicted
-        self._absent[member.rank, member.worker.pid] = _Absence(member, now, evicted, evicted)
+        self._roster.add_failures(evicted)
+        self._absent[member.rank, member.worker.pid] = _Absence(
+            member, self._out.now, evicted, evicted
+        )
 
     def returned(self, rank: int, pid: int) -> None:
         self._absent.pop((rank, pid), None)
 
     def exited(self, rank: int, pid: int) -> None:
         if absence := self._absent.pop((rank, pid), None):
-            self._roster.failures += not absence.counted
+            self._roster.add_failures(not absence.counted)
 
-    def tick(self, now: float) -> None:
-        patience_s = max(REDIAL_S, self._settings.heartbeat_timeout)
+    def tick(self) -> None:
+        now, patience_s = self._out.now, max(REDIAL_S, self._settings.heartbeat_timeout)
         for key, absence in list(self._absent.items()):
             if not absence.counted and now >= absence.since + REDIAL_S:
                 absence.counted = True
-                self._roster.failures += 1
+                self._roster.add_failures(1)
             cut_off = absence.silent and absence.member.route.relay
             if now >= absence.since + (self._settings.partition_s if cut_off else patience_s):
                 del self._absent[key]

@@ -1,12 +1,11 @@
-"""Workers come and go: admission, loss, crashes and leaving on notice."""
+"""Handles every worker that joins, dies, falls silent, crashes or asks to leave."""
 
-from paceline._coordinator.barriers import changes_of
 from paceline._coordinator.evaluations import Evaluations
 from paceline._coordinator.membership.admission import Admission
 from paceline._coordinator.membership.lost_workers import LostWorkers
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.pacing.speed import Speed
-from paceline._coordinator.roster import Member, Roster
+from paceline._coordinator.roster import GONE, Member
+from paceline._coordinator.run_state import RunState
 from paceline._coordinator.scheduler import Scheduler
 from paceline._coordinator.telemetry import TelemetryRecorder
 from paceline._protocol import messages as m
@@ -22,25 +21,28 @@ from paceline._protocol.errors import (
 
 
 class Membership:
-    def __init__(self, out: Outbox, first: m.Hello, folder: str, muster: ExpectedWorkers) -> None:
-        self.roster = Roster(first.job.settings.primary)
-        self.roster.ranks = muster.launched
-        self.course = Scheduler(out, first.job, self.roster)
-        self.evaluations = Evaluations(out, self.roster)
-        self.bulletin = TelemetryRecorder(out, self.roster)
-        self._formed = False
+    """Adds and removes members, and lets the scheduler run whenever no such change is due."""
+
+    def __init__(self, out: Outbox, first: m.Hello, folder: str, expected: ExpectedWorkers) -> None:
+        self.run = RunState(out, first.job, expected.launched)
+        self.roster = self.run.roster
+        self.scheduler = Scheduler(self.run)
+        self.evaluations = Evaluations(self.run)
+        self.telemetry = TelemetryRecorder(self.run)
+        self._formed = False  # The wait for the expected workers is over.
         self._out = out
         self._folder = folder
         self._settings = first.job.settings
-        self._formation = Admission(first, muster, out.now)
-        self._losses = LostWorkers(self.roster, self._settings, muster.launched)
+        self._heartbeat_at = 0.0
+        self._admission = Admission(self.run, first, expected)
+        self._lost = LostWorkers(self.run, expected.launched)
         self._leavers: set[Member] = set()
         self._crashes: dict[Member, m.Crash] = {}
 
     def admit(self, link: int, hello: m.Hello) -> None:
         worker, session = hello.worker, hello.session
         try:
-            self._formation.check(hello, self.roster)
+            self._admission.check(hello)
         except UsageError as error:
             self._refuse(link, hello, str(error))
             return
@@ -48,134 +50,124 @@ class Membership:
             self._remove(twin)
         hints = self._settings.speed_hints or ()
         typical = sum(hints) / len(hints) if hints else 1.0
-        member = Member(
-            worker,
-            link,
-            heard_at=self._out.now,
-            effective_batch=hello.job.spec.effective_batch,
-            lookahead=hello.lookahead,
-            route=hello.route,
-            progress=session.progress,
-            history=session.history,
-            prepared=session.prepared,
-            needs_state=session.needs_state,
-            in_window=session.in_window,
-            speed=Speed(hint=hints[worker.rank] if worker.rank < len(hints) else typical),
-        )
+        hint = hints[worker.rank] if worker.rank < len(hints) else typical
+        member = Member(hello, link, self._out.now, hint)
         self.roster.add(member)
-        self._losses.returned(worker.rank, worker.pid)
-        self._formation.arrived(hello)
+        self._lost.returned(worker.rank, worker.pid)
+        self._admission.arrived(hello)
         self._out.send(link, m.Welcome(self._folder))
         self._out.emit(records.Entered(worker, hello.hardware))
-        if text := self._formation.other_script(hello):
+        if text := self._admission.script_warning(hello):
             self._out.alert("script", text)
         if self._formed:
             self._out.alert("joined", f"{worker} joined on {worker.device}", worker.rank)
-            self.course.rejoined(member, session.arrival)
+            self.scheduler.rejoined(member, session.arrival)
         elif len(self.roster) == 1 and session.folder is None:
             for text in hello.damage:
                 self._out.emit(records.Alert("checkpoint", text))
             for text in hello.notes:
                 self._out.emit(records.Note(text))
         if session.arrival:
-            self.course.arrived(member, session.arrival)
+            self.scheduler.arrived(member, session.arrival)
         if session.ask:
-            self.evaluations.ask(member, session.ask)
+            self.evaluations.request(member, session.ask)
         if session.departure:
-            self.departure(member, session.departure)
+            self.departing(member, session.departure)
 
-    def departure(self, member: Member, message: m.Leave | m.Crash) -> None:
+    def departing(self, member: Member, message: m.Leave | m.Crash) -> None:
         if isinstance(message, m.Crash):
             self._crashes[member] = message
         else:
-            member.leaving = message.signum
+            member.mark_leaving(message.signum)
             self._leavers.add(member)
-            self.course.rounds.close()
+            self.scheduler.policy.request_commit()
 
     def disconnected(self, member: Member) -> None:
-        what = self._lose(member, "lost", "lost its connection")
-        self._losses.absent(member, what, self._out.now, evicted=False)
+        self._lost.absent(member, self._lose(member, "lost", "lost its connection"), evicted=False)
 
     def exited(self, rank: int, pid: int, how: str) -> None:
         member = self.roster.with_rank(rank)
         if member and member.worker.pid == pid:
-            self._losses.dead(self._lose(member, "lost", how))
-        elif not self._formed and self._formation.expects(rank, pid):
+            self._lost.dead(self._lose(member, "lost", how))
+        elif not self._formed and self._admission.expects(rank, pid):
             self._give_up_on(rank, "lost", how)
-        self._losses.exited(rank, pid)
+        self._lost.exited(rank, pid)
 
     def tick(self) -> None:
         now, timeout_s = self._out.now, self._settings.heartbeat_timeout
         for member in self.roster:
             if now > member.heard_at + timeout_s:
                 what = self._lose(member, "silent", f"was silent for {timeout_s:g} s")
-                self._losses.absent(member, what, now, evicted=True)
-        self._losses.tick(now)
-        self.course.tick()
+                self._lost.absent(member, what, evicted=True)
+        self._lost.tick()
+        self.scheduler.tick()
         self.evaluations.tick()
+        if now >= self._heartbeat_at + self._settings.heartbeat_interval_s:
+            self._heartbeat_at = now
+            for member in self.roster:
+                self._out.send(member.link, m.Heartbeat())
 
-    def advance(self) -> None:
-        while self._settle_a_crash() or self._step():
+    def advance(self) -> records.Ended | None:
+        """Do all that can be done now. Returns the outcome of the run, once it has one."""
+        while self._handle_a_crash() or self._step():
             pass
+        return self.scheduler.ending.outcome if self.scheduler.ending else None
 
     def _step(self) -> bool:
-        course, roster, now = self.course, self.roster, self._out.now
-        still_to_come = 0 if self._formed else len(self._formation.missing)
-        if reason := self._losses.limit_crossed(still_to_come):
-            course.halt(FAILED_STATUS, reason)
+        scheduler, roster = self.scheduler, self.roster
+        still_to_come = 0 if self._formed else len(self._admission.missing)
+        if reason := self._lost.limit_crossed(still_to_come):
+            scheduler.halt(FAILED_STATUS, reason)
         if not self._formed:
             return self._form()
         if not roster.any_current():
-            absent = self._losses.may_return(now, soon=course.ending)
+            absent = self._lost.may_return(soon=bool(scheduler.ending))
             # Going back to an older model, or saving none, would lose more than the wait.
-            if any(map(course.journal.is_held_by, absent)):
+            if any(map(self.run.commits.is_held_by, absent)):
                 return False
             if not absent and not roster.any_with_a_model():
-                course.halt(FAILED_STATUS, f"no worker is left: {self._losses.latest}")
-        return self._drop_unreachable_joiners() or self._see_one_off() or course.step()
+                scheduler.halt(FAILED_STATUS, f"no worker is left: {self._lost.latest}")
+        return self._drop_unreachable_joiners() or self._dismiss_a_leaver() or scheduler.step()
 
     def _form(self) -> bool:
-        formation = self._formation
-        if formation.awaits_a_model(
-            self.roster, self._crashes.keys() | self._leavers, self._out.now
-        ):
+        admission = self._admission
+        if admission.awaits_a_model(departing=self._crashes.keys() | self._leavers):
             return False
-        if formation.missing and (formation.after_restart or not self.course.ending):
-            if not formation.is_overdue(self._out.now):
+        if admission.missing and (admission.after_restart or not self.scheduler.ending):
+            if not (reason := admission.timed_out()):
                 return False
-            if not formation.after_restart:
-                self.course.halt(FAILED_STATUS, formation.complaint())
+            if not admission.after_restart:
+                self.scheduler.halt(FAILED_STATUS, reason)
         self._formed = True
-        if formation.after_restart:
-            for rank in sorted(formation.missing):
+        if admission.after_restart:
+            for rank in sorted(admission.missing):
                 self._give_up_on(rank, "silent", "did not come back")
-            self.roster.failures += formation.earlier_failures
+            self.roster.add_failures(admission.earlier_failures)
             # The last coordinator may have died with a checkpoint still to ask for.
-            self.course.saves.want("interval")
-        elif len(self.roster) and not self.course.ending:
-            held = (member.progress for member in self.roster if member.progress)
-            newest = max(held, key=lambda progress: progress.round, default=None)
-            span = (
-                run_length.expected_length(formation.job, newest)
-                if newest
-                else run_length.RunLength()
-            )
-            started = records.Started(
-                workers=tuple(member.worker for member in self.roster),
-                epochs=span.epochs,
-                samples=span.epoch_size,
-                unit=formation.job.spec.data.unit,
-                last_step=span.last_step,
-                epoch=newest.epochs_behind if newest else None,
-                step=newest.step if newest else None,
-            )
-            self._out.emit(started)
+            self.run.checkpoints.want("interval")
+        elif self.roster and not self.scheduler.ending:
+            self._record_start()
         return True
 
+    def _record_start(self) -> None:
+        job, held = self.run.job, (member.progress for member in self.roster if member.progress)
+        newest = max(held, key=lambda progress: progress.round, default=None)
+        length = run_length.expected_length(job, newest) if newest else run_length.RunLength()
+        started = records.Started(
+            workers=tuple(member.worker for member in self.roster),
+            epochs=length.epochs,
+            samples=length.epoch_size,
+            unit=job.spec.data.unit,
+            last_step=length.last_step,
+            epoch=newest.epochs_behind if newest else None,
+            step=newest.step if newest else None,
+        )
+        self._out.emit(started)
+
     def _refuse(self, link: int, hello: m.Hello, reason: str) -> None:
-        founder = not self._formed and not self._formation.after_restart
-        if founder and hello.worker.rank in self._formation.missing:
-            self.course.halt(USAGE_STATUS, reason)
+        founder = not self._formed and not self._admission.after_restart
+        if founder and hello.worker.rank in self._admission.missing:
+            self.scheduler.halt(USAGE_STATUS, reason)
         else:
             self._out.alert("refused", f"a joiner was refused: {reason}", hello.worker.rank)
         self._out.send(link, m.Dismiss(USAGE_STATUS, reason))
@@ -183,80 +175,80 @@ class Membership:
 
     def _give_up_on(self, rank: int, cause: records.Cause, how: str) -> None:
         what = f"rank {rank} {how} before training began"
-        if former := self._formation.missing.pop(rank):
+        if former := self._admission.stop_expecting(rank):
             self._out.emit(records.Departed(former, cause))
             what = f"{former} {how} while the coordinator was restarted"
         self._out.alert("lost", what, rank)
-        self._losses.dead(what)
+        self._lost.dead(what)
 
-    def _settle_a_crash(self) -> bool:
+    def _handle_a_crash(self) -> bool:
         """Dismiss a worker whose script has failed. The last one stays to write a checkpoint."""
         for member, crash in self._crashes.items():
             has_trained = member.progress is not None and member.progress.commit > 0
             if has_trained and not self.roster.any_current():
                 continue  # It may turn out to hold the newest model.
             alone = not any(other.progress for other in self.roster if other is not member)
-            if alone and self._losses.may_return(self._out.now, soon=True):
+            if alone and self._lost.may_return(soon=True):
                 continue
             del self._crashes[member]
             what = f"{member} {crash.error} while {member.doing}"
             if crash.stack:
                 self._out.alert("stall", f"{what}:\n{crash.stack}", member.rank)
-            stays = self.roster.current() == [member] and (alone or self.course.ending)
+            stays = self.roster.current() == [member] and (alone or self.scheduler.ending)
             if stays:
-                self.course.lost(member)
-                self.evaluations.lost(member)
-                member.crashed, member.arrival = True, None
+                self._stop_counting_on(member)
+                member.transition("crash")
             if crash.usage and member.progress:
-                self.course.halt(USAGE_STATUS, f"{member}: {crash.error}")
+                self.scheduler.halt(USAGE_STATUS, f"{member}: {crash.error}")
             if stays:
-                self.course.halt(FAILED_STATUS, what)
+                self.scheduler.halt(FAILED_STATUS, what)
             else:
                 self._out.send(member.link, m.Dismiss(FAILED_STATUS, what))
-                self._losses.dead(
-                    self._lose(member, "stuck" if crash.stack else "lost", crash.error)
-                )
+                cause: records.Cause = "stuck" if crash.stack else "lost"
+                self._lost.dead(self._lose(member, cause, crash.error))
             return True
         return False
 
-    def _see_one_off(self) -> bool:
+    def _dismiss_a_leaver(self) -> bool:
         """Dismiss a worker that got a signal, once nothing of value would leave with it."""
-        if not self._leavers or not self.course.at_rest or self.course.ending:
+        busy = self.scheduler.policy.active or self.run.exchanges.running
+        if not self._leavers or busy or self.scheduler.ending:
             return False
-        stayers = [member for member in self.roster if not member.leaving]
-        heirs = [member for member in stayers if member.current]
+        stayers = [member for member in self.roster if not member.leave_signal]
+        successors = [member for member in stayers if member.current]
         for member in sorted(self._leavers, key=lambda member: member.rank):
-            assert member.leaving is not None
-            status, name = signal_status(member.leaving), signal_name(member.leaving)
+            assert member.leave_signal is not None
+            status, name = signal_status(member.leave_signal), signal_name(member.leave_signal)
             if not any(other.progress for other in stayers):
-                if not self._losses.may_return(self._out.now, soon=True):
-                    self.course.halt(status, f"interrupted by {name}")
+                if not self._lost.may_return(soon=True):
+                    self.scheduler.halt(status, f"interrupted by {name}")
                 return False
-            owes = member is self.roster.primary and (
-                changes_of(member) or any(heir.needs_state for heir in heirs)
-            )
-            if member.arrival is None or owes or (member.current and not heirs):
+            # The primary's edits and `state` must reach the others first.
+            unshared = member.changes or any(other.needs_state for other in successors)
+            needed = unshared and member is self.roster.primary
+            if needed or member.arrival is None or (member.current and not successors):
                 continue
-            self._losses.latest = f"{member} left after {name}"
-            self._dismiss(member, status, self._losses.latest)
-            self._out.emit(records.Note(f"{self._losses.latest}, with its work committed"))
+            what = f"{member} left after {name}"
+            self._lost.left(what)
+            self._dismiss(member, status, what)
+            self._out.emit(records.Note(f"{what}, with its work committed"))
             return True
         return False
 
     def _drop_unreachable_joiners(self) -> bool:
-        """A run is not given up for a worker that never got its model, or that it did without."""
-        exchanges = self.course.exchanges
-        if exchanges.verdict is None:
+        """Blame a failed exchange on members that the run can do without, if it had any."""
+        exchanges, reason = self.run.exchanges, self.run.exchanges.error
+        if reason is None:
             return False
         joiners = [
             member
             for member in exchanges.members
-            if (member.progress is None or (member.was_aside and not member.current))
-            and member in self.roster
+            if (member.progress is None or (member.was_sidelined and not member.current))
+            and member.status is not GONE
         ]
         if not joiners:
             return False
-        reason, exchanges.verdict = exchanges.verdict, None
+        exchanges.clear_error()
         for member in joiners:
             self._out.alert("refused", f"{member} could not join: {reason}", member.rank)
             self._dismiss(member, FAILED_STATUS, reason)
@@ -270,7 +262,7 @@ class Membership:
     def _lose(self, member: Member, cause: records.Cause, how: str) -> str:
         what = f"{member} {how} while {member.doing}"
         self._out.emit(records.Departed(member.worker, cause))
-        if not self.course.ending:
+        if not self.scheduler.ending:
             self._out.alert("lost", what, member.rank)
         self._remove(member)
         return what
@@ -280,5 +272,10 @@ class Membership:
         self.roster.remove(member)
         self._leavers.discard(member)
         self._crashes.pop(member, None)
-        self.course.lost(member)
+        self._stop_counting_on(member)
+
+    def _stop_counting_on(self, member: Member) -> None:
+        self.run.exchanges.lost(member)
+        self.scheduler.policy.lost(member)
+        self.run.checkpoints.lost(member)
         self.evaluations.lost(member)

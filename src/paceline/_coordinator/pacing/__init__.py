@@ -1,1 +1,1 @@
-"""How much work each worker gets, and how long a window lasts."""
+"""How fast each worker is, how long a window lasts, and who is worth having."""

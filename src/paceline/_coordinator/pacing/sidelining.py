@@ -1,7 +1,6 @@
-"""Sets aside workers that cost the cohort more time than they give it."""
+"""Sidelines workers that cost the cohort more time than they give it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from paceline._coordinator.outbox import Outbox
@@ -17,17 +16,21 @@ _SPELL_PER_LOSS = 60  # So trying again costs little, unless the transfer that i
 
 @dataclass
 class _Trial:
-    members: Sequence[Member]
+    """Evidence from successive rounds with the same members."""
+
+    members: list[Member]
     rounds: int = 0
     lost_rounds: int = 0
     seconds: float = 0.0
     done: int = 0
-    done_without: float = 0.0  # What the best part of them would have done alone.
+    done_without: float = 0.0  # What the best subset of them would have done alone.
 
 
 class SidelinedWorkers:
-    """A worker that is set aside misses commits as a late one does, and catches up in the same
-    way: when its spell is over, when it is needed, and at the end of the run."""
+    """Sidelines workers for a spell, or until they are needed or the run ends.
+
+    They miss commits as late workers do, and catch up in the same way.
+    """
 
     def __init__(self, out: Outbox, roster: Roster, settings: Settings) -> None:
         self._out = out
@@ -35,20 +38,20 @@ class SidelinedWorkers:
         self._settings = settings
         self._until: float | None = None
         self._spell_s = _FIRST_SPELL_S
-        self._trial = _Trial(())
+        self._trial = _Trial([])
 
-    def weigh(
-        self, members: Sequence[Member], done: Mapping[Member, tuple[int, float]], duration_s: float
+    def observe(
+        self, members: list[Member], done: dict[Member, tuple[int, float]], duration_s: float
     ) -> None:
         """Take in a round that no longer window would have made cheaper.
 
         `done` has each worker's positions, and the time for which it was busy.
         """
-        if not self._settings.set_aside or self._settings.lockstep or len(members) < 2:
+        if not self._settings.set_aside or len(members) < 2:
             return
         if members != self._trial.members:
             self._trial = _Trial(members)
-        trial, keep = self._trial, _best_part(members)
+        trial, keep = self._trial, _best_subset(members)
         with_all, without = sum(count for count, _ in done.values()), 0.0
         for member in keep:
             # Only its idle time is to be won. A loader that is slow to start would still be.
@@ -64,26 +67,26 @@ class SidelinedWorkers:
         # One long hiccup outweighs many good rounds, and says nothing of those to come.
         lasting = 2 * trial.lost_rounds > trial.rounds
         if lasting and trial.done_without > _CLEARLY_BETTER * trial.done:
-            self._set_aside([member for member in members if member not in keep], trial)
+            self._sideline([member for member in members if member not in keep], trial)
         self._trial = _Trial(members)
 
-    def review(self, *, all_are_needed: bool) -> None:
+    def recall_if_due(self, *, all_are_needed: bool) -> None:
         if self._until is None:
             return
-        someone_works = any(m.current and not m.aside and not m.leaving for m in self._roster)
-        if all_are_needed or not someone_works or self._out.now > self._until:
+        workers = (m for m in self._roster.current() if not m.sidelined and not m.leave_signal)
+        if all_are_needed or not any(workers) or self._out.now > self._until:
             self._until = None
             for member in self._roster:
-                member.aside = False
+                member.mark_sidelined(False)
 
-    def _set_aside(self, members: Sequence[Member], trial: _Trial) -> None:
+    def _sideline(self, members: list[Member], trial: _Trial) -> None:
         # They hold an older model meanwhile. If all others die, that is no worse than a checkpoint.
         lost_s = trial.seconds * (1 - trial.done / trial.done_without)
         earned_s = max(self._spell_s, round(_SPELL_PER_LOSS * lost_s))
         spell_s = min(earned_s, self._settings.checkpoint_interval)
         self._until, self._spell_s = self._out.now + spell_s, 2 * spell_s
         for member in members:
-            member.aside = member.was_aside = True
+            member.mark_sidelined(True)
         others = f" and {len(members) - 1} more" * (len(members) > 1)
         to_rate = 1 / members[0].effective_batch / trial.seconds
         self._out.alert(
@@ -95,7 +98,7 @@ class SidelinedWorkers:
         )
 
 
-def _best_part(members: Sequence[Member]) -> list[Member]:
+def _best_subset(members: list[Member]) -> list[Member]:
     """The fastest host, whose workers need no network. Of one host, the fastest worker."""
     sites = defaultdict(list)
     for member in members:
@@ -103,5 +106,5 @@ def _best_part(members: Sequence[Member]) -> list[Member]:
     return max(sites.values() if len(sites) > 1 else ([m] for m in members), key=_rate)
 
 
-def _rate(members: Sequence[Member]) -> float:
+def _rate(members: list[Member]) -> float:
     return sum(member.rate or 0.0 for member in members)

@@ -1,1 +1,1 @@
-"""Rounds of training: lease, train, reduce, commit."""
+"""The policies that train apart for a window and then merge: lease, train, reduce, commit."""

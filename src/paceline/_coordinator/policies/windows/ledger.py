@@ -1,14 +1,18 @@
-"""Which positions of a lap are free, leased or committed."""
+"""Which positions of a pass over the data are free, leased or committed."""
 
 from collections import Counter, deque
 from collections.abc import Mapping
 
+from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.roster import Member
 from paceline._protocol import spans
+from paceline._protocol.job import Fingerprint, fingerprint_differences
+from paceline._protocol.messages import WindowReport
 from paceline._protocol.spans import STRIDE, Span, Spans
 
 
 class Ledger:
-    """Only `trained` must survive: whatever is neither trained nor leased is free."""
+    """Leases positions to ranks. Only `trained` must survive: the rest is free unless leased."""
 
     def __init__(self, size: int, trained: Spans = ()) -> None:
         self._size = size
@@ -20,17 +24,13 @@ class Ledger:
         return self._size - spans.size(self.trained)
 
     def lease(
-        self,
-        steps: Mapping[int, int],
-        effective_batches: Mapping[int, int],
-        *,
-        in_turns: bool = False,
+        self, steps: Mapping[int, int], effective_batches: Mapping[int, int], in_turns: bool = False
     ) -> dict[int, Spans]:
         """Give each rank a lease of so many steps while positions last, and free all others.
         `effective_batches` are the positions in each rank's step.
 
         A worker keeps the front of its old lease, which its loader has prefetched. It keeps whole
-        steps only: positions added behind a lap's short last step would fill that up, and shift
+        steps only: positions added behind a pass's short last step would fill that up, and shift
         every batch after it. `in_turns`, each takes one step at a time, so that lockstep workers
         move through the order together.
         """
@@ -50,7 +50,7 @@ class Ledger:
         return self._leases
 
     def offer_starters(self, lookaheads: Mapping[int, int]) -> None:
-        """At a lap's beginning: lease each rank the positions that it may have prefetched."""
+        """At a pass's beginning: lease each rank the positions that it may have prefetched."""
         reached = 0
         for rank, count in sorted(lookaheads.items()):
             for start, end in spans.starter(rank, count, self._size):
@@ -70,7 +70,7 @@ class Ledger:
                 leases[rank] = unused
         self._leases = leases
 
-    def strike(self, void: Span) -> int:
+    def mark_void(self, void: Span) -> int:
         """Settle positions that hold nothing. Returns how many of them were still open."""
         new = spans.without([void], self.trained)
         if new:
@@ -91,22 +91,20 @@ class Ledger:
 
 
 class ShardLedger(Ledger):
-    """Getting to a position means reading all of its shard before it. So a worker stays with one
-    shard to its end, and shares it only when no other is free."""
+    """A ledger that keeps a worker on one shard to its end, and shares one only if none is free.
 
-    def __init__(self, size: int, trained: Spans = ()) -> None:
+    Getting to a position means reading all of its shard before it.
+    """
+
+    def __init__(self, size: int, trained: Spans) -> None:
         super().__init__(size, trained)
         self._homes: dict[int, int] = {}  # Each rank's shard.
 
     def lease(
-        self,
-        steps: Mapping[int, int],
-        effective_batches: Mapping[int, int],
-        *,
-        in_turns: bool = False,
+        self, steps: Mapping[int, int], effective_batches: Mapping[int, int], in_turns: bool = False
     ) -> dict[int, Spans]:
         self._homes = {rank: shard for rank, shard in self._homes.items() if rank in steps}
-        return super().lease(steps, effective_batches, in_turns=in_turns)
+        return super().lease(steps, effective_batches, in_turns)
 
     def _take(self, free: deque[Span], count: int, rank: int) -> Spans:
         taken: Spans = ()
@@ -129,3 +127,43 @@ class ShardLedger(Ledger):
         # Among one more shard than there are workers, some shard has no reader.
         shards = (shard for stretch in stretches for shard in stretch[: len(readers) + 1])
         return min(shards, key=readers.__getitem__)
+
+
+class StreamChecker:
+    """Warns once if a position in a stream plainly does not mean the same on every worker.
+
+    The run goes on, because a stream that only augments at random looks just the same.
+    """
+
+    def __init__(self, out: Outbox) -> None:
+        self._out = out
+        self._data_pass = -1
+        self._heads: dict[int, Fingerprint] = {}  # By shard, in that pass.
+        self._warned = False
+
+    def check(self, reports: Mapping[Member, WindowReport], ledger: Ledger, data_pass: int) -> int:
+        """Settle the positions that were found to hold nothing, and return how many they are."""
+        if data_pass != self._data_pass:
+            self._data_pass, self._heads = data_pass, {}
+        void = 0
+        for member, work in reports.items():
+            for shard, head in work.heads.items():
+                if fingerprint_differences(head, self._heads.setdefault(shard, head)):
+                    self._warn(member, "begins differently")
+            for start, end in work.void:
+                count = ledger.mark_void((start, end))
+                if 0 < count < end - start:
+                    self._warn(member, "ends elsewhere")
+                void += count
+        return void
+
+    def _warn(self, member: Member, how: str) -> None:
+        if not self._warned:
+            self._warned = True
+            self._out.alert(
+                "data",
+                f"the data of {member} {how} than on another reading of it, so samples may be "
+                "missed or repeated; a stream or sampler must give every worker all of its items "
+                "in one order: do not split it by rank, and give its shuffle a seed",
+                member.rank,
+            )

@@ -26,8 +26,5 @@ def outer_step(weights: Iterable[float], settings: Settings, *, done: int) -> Ou
     if settings.outer == "momentum":
         warmth = min(1.0, done * concentration / _WARM_UP_STEPS)
         momentum = warmth * min(momentum, 1 - concentration)
-    if settings.outer == "slowmo":
-        return OuterStep(momentum, of_change=0.0, of_velocity=rate, workers=1 / concentration)
-    return OuterStep(
-        momentum, of_change=rate, of_velocity=rate * momentum, workers=1 / concentration
-    )
+    of_change, of_velocity = (0.0, rate) if settings.outer == "slowmo" else (rate, rate * momentum)
+    return OuterStep(momentum, of_change, of_velocity, workers=1 / concentration)

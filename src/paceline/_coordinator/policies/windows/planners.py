@@ -1,14 +1,15 @@
-"""How many steps each worker should do in the next window."""
+"""How many steps each worker does in the next window, under each of the window policies."""
 
 import heapq
 import math
 import statistics
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from paceline._coordinator.pacing.tuner import FIRST_WINDOW_STEPS
 from paceline._coordinator.roster import Member
-from paceline._protocol.settings import Settings
+from paceline._protocol.progress import Progress
 
 _SLACK = 1.5  # A lease covers this many windows, in case its worker speeds up.
 _STRETCH = 1.25  # A window may run this much over, to finish an epoch.
@@ -18,117 +19,162 @@ Steps = dict[int, int]  # By rank.
 
 
 @dataclass(frozen=True)
+class PlanInput:
+    """What is known when a window is planned."""
+
+    members: list[Member]
+    left: int  # Positions to go in the epoch.
+    progress: Progress
+    leading: Steps  # The most that each may have done during the last exchange,
+    exchange_s: float  # which took this long.
+
+
+@dataclass(frozen=True)
 class Plan:
+    """Each worker's steps in one window."""
+
     expected: Steps
     limit: Steps  # The most that a worker may do.
     lease: Steps  # The limit, and what its loader may prefetch for later.
-    expected_s: float | None  # None while no speed is known.
+    expected_s: float | None = None  # None in lockstep, and while no speed is known.
     deadline_s: float | None = None
     lead: Steps = field(default_factory=dict)  # What may follow while the window is exchanged.
 
 
-def plan(
-    members: Sequence[Member], left: int, window_s: float | None, settings: Settings, *, done: int
-) -> Plan:
-    """Plan a window, with `left` positions to go in the epoch, and `done` steps behind."""
-    if settings.policy == "sync":
-        return _one_step_each(members, left)
-    step_s, measured = _step_times(members)
-    anchor_s = max(step_s.values())
-    anchor_steps = FIRST_WINDOW_STEPS
-    if measured and window_s:
-        anchor_steps = max(1, round(window_s / anchor_s))
-    if measured and len(members) == 1:
-        # They grow to that length, so that a run of a few seconds has a curve too.
-        anchor_steps = max(anchor_steps, min(done // 4, math.ceil(_ALONE_WINDOW_S / anchor_s)))
-    if measured and not settings.lockstep:
-        return _timed(members, step_s, anchor_steps * anchor_s, left)
+class Planner(ABC):
+    """What differs between the window policies."""
 
-    if settings.shares:
-        step_s = {m.rank: m.effective_batch / settings.shares[m.rank] for m in members}
-    most = math.inf if settings.max_lead is None else anchor_steps + settings.max_lead
-    anchor_s = max(step_s.values())
-    quotas = {rank: min(anchor_steps * anchor_s / s, most) for rank, s in step_s.items()}
-    total = sum(quotas.values())
-    steps_left = math.ceil(round(left * total / _positions(members, quotas), 6))
-    steps = apportion(min(steps_left, round(total)), quotas)
-    return Plan(steps, steps, _with_lookahead(members, steps, left), expected_s=None)
+    lockstep = True  # Workers do fixed numbers of steps, and wait for each other.
+    tunes = True  # The length of a window is tuned.
+    in_turns = False  # See `Ledger.lease`.
+    overlaps = False  # Workers train during an exchange.
+
+    @abstractmethod
+    def plan(self, given: PlanInput) -> Plan: ...
 
 
-def plan_with_leads(
-    members: Sequence[Member],
-    left: int,
-    window_s: float | None,
-    settings: Settings,
-    *,
-    done: int,
-    leading: Steps,
-    exchange_s: float,
-) -> Plan:
-    """For `async`. `leading` is the most that each may have done during the last exchange, which
-    took `exchange_s`. Those steps open its window, and the rest is planned as ever."""
-    step_s, measured = _step_times(members)
-    led = {rank: leading.get(rank, 0) for rank in step_s}
-    rest = max(0, left - int(_positions(members, led)))
-    if not measured:
-        return plan(members, left, window_s, settings, done=done)
-    nothing = dict.fromkeys(step_s, 0)
-    base = Plan(nothing, nothing, nothing, 0.0, 0.0)
-    base = plan(members, rest, window_s, settings, done=done) if rest else base
-    assert base.expected_s is not None and base.deadline_s is not None
-    lease = {rank: led[rank] + base.lease[rank] for rank in led}
-    spare = left - _positions(members, lease)
-    if spare <= 0 and base.lease == base.expected:
-        # This window ends the epoch, so it includes whatever of the leads is still to do.
-        undone_s = max(0.0, max(led[rank] * step_s[rank] for rank in led) - exchange_s)
-        times_s = base.expected_s + undone_s, base.deadline_s + _STRETCH * undone_s
-        return Plan(lease, lease, lease, *times_s)
-    # Enough to cover an exchange like the last, but never more than the window itself.
-    lead = {
-        rank: min(base.expected[rank], round(_SLACK * exchange_s / step_s[rank])) for rank in led
-    }
-    if _positions(members, lead) <= spare:
-        lease = {rank: lease[rank] + lead[rank] for rank in lease}
-    expected = {rank: led[rank] + base.expected[rank] for rank in led}
-    return replace(base, expected=expected, limit=lease, lease=lease, lead=lead)
+class Cadence(Planner):
+    """Each worker does what it can until a common deadline."""
+
+    lockstep = False
+
+    def plan(self, given: PlanInput) -> Plan:
+        step_s, anchor_steps, measured = _measure(given)
+        if not measured:
+            return _in_proportion(given, step_s, anchor_steps)
+        return _timed(given.members, step_s, anchor_steps * max(step_s.values()), given.left)
 
 
-def apportion(total: int, weights: Mapping[int, float]) -> Steps:
-    """Split `total` in proportion to `weights`, by largest remainder."""
-    scale = total / sum(weights.values())
-    steps = {rank: int(weight * scale) for rank, weight in weights.items()}
-    by_remainder = sorted(weights, key=lambda rank: steps[rank] - weights[rank] * scale)
-    for rank in by_remainder[: total - sum(steps.values())]:
-        steps[rank] += 1
-    return steps
+class Async(Cadence):
+    """Cadence, but the steps that a worker did during the last exchange open its window."""
+
+    overlaps = True
+
+    def plan(self, given: PlanInput) -> Plan:
+        members, left, exchange_s = given.members, given.left, given.exchange_s
+        step_s, _, measured = _measure(given)
+        if not measured:
+            return super().plan(given)
+        led = {rank: given.leading.get(rank, 0) for rank in step_s}
+        rest = max(0, left - int(_positions(members, led)))
+        nothing = dict.fromkeys(step_s, 0)
+        base = Plan(nothing, nothing, nothing, 0.0, 0.0)
+        base = super().plan(replace(given, left=rest)) if rest else base
+        assert base.expected_s is not None and base.deadline_s is not None
+        lease = {rank: led[rank] + base.lease[rank] for rank in led}
+        spare = left - _positions(members, lease)
+        if spare <= 0 and base.lease == base.expected:
+            # This window ends the epoch, so it includes whatever of the leads is still to do.
+            undone_s = max(0.0, max(led[rank] * step_s[rank] for rank in led) - exchange_s)
+            times_s = base.expected_s + undone_s, base.deadline_s + _STRETCH * undone_s
+            return Plan(lease, lease, lease, *times_s)
+        # Enough to cover an exchange like the last, but never more than the window itself.
+        lead = {r: min(base.expected[r], round(_SLACK * exchange_s / step_s[r])) for r in led}
+        if _positions(members, lead) <= spare:
+            lease = {rank: lease[rank] + lead[rank] for rank in lease}
+        expected = {rank: led[rank] + base.expected[rank] for rank in led}
+        return replace(base, expected=expected, limit=lease, lease=lease, lead=lead)
 
 
-def _positions(members: Sequence[Member], steps: Mapping[int, float]) -> float:
+class Sync(Planner):
+    """One step each, as in DDP."""
+
+    tunes = False
+    in_turns = True
+
+    def plan(self, given: PlanInput) -> Plan:
+        members, left = given.members, given.left
+        lease = {member.rank: 0 for member in members}
+        for _ in range(1 + max(member.lookahead for member in members)):
+            for member in members:
+                lease[member.rank] += left > 0
+                left -= member.effective_batch
+        steps = {rank: min(1, held) for rank, held in lease.items()}
+        return Plan(steps, steps, lease)
+
+
+@dataclass
+class MaxLead(Planner):
+    """Steps follow speed, but no worker does more than `steps` beyond the slowest."""
+
+    steps: int
+
+    def plan(self, given: PlanInput) -> Plan:
+        step_s, anchor_steps, _ = _measure(given)
+        return _in_proportion(given, step_s, anchor_steps, most=anchor_steps + self.steps)
+
+
+@dataclass
+class FixedShares(Planner):
+    """Each rank does the share of the samples that the user gave it."""
+
+    shares: Sequence[float]
+
+    def plan(self, given: PlanInput) -> Plan:
+        _, anchor_steps, _ = _measure(given)
+        step_s = {m.rank: m.effective_batch / self.shares[m.rank] for m in given.members}
+        return _in_proportion(given, step_s, anchor_steps)
+
+
+def _positions(members: list[Member], steps: Mapping[int, float]) -> float:
     return sum(member.effective_batch * steps[member.rank] for member in members)
 
 
-def _step_times(members: Sequence[Member]) -> tuple[dict[int, float], bool]:
-    """Each member's time per step, and whether that is in seconds or only relative.
+def _measure(given: PlanInput) -> tuple[dict[int, float], int, bool]:
+    """Each member's time per step, the slowest one's steps in a window, and whether any is timed.
 
-    One that has not been measured is taken to be like the others, as its hint has it.
+    One that has not been timed is taken to be like the others, as its hint has it.
     """
-    known = [m.speed.step_s * m.speed.hint / m.effective_batch for m in members if m.speed.step_s]
+    members, progress = given.members, given.progress
+    known = [s * m.speed.hint / m.effective_batch for m in members if (s := m.speed.step_s)]
     typical = statistics.median(known) if known else 1.0
     step_s = {m.rank: m.speed.step_s or typical * m.effective_batch / m.speed.hint for m in members}
-    return step_s, bool(known)
+    anchor_s, steps = max(step_s.values()), FIRST_WINDOW_STEPS
+    if known and progress.window_s:
+        steps = max(1, round(progress.window_s / anchor_s))
+    if known and len(members) == 1:
+        # They grow to that length, so that a run of a few seconds has a curve too.
+        steps = max(steps, min(progress.step // 4, math.ceil(_ALONE_WINDOW_S / anchor_s)))
+    return step_s, steps, bool(known)
 
 
-def _one_step_each(members: Sequence[Member], left: int) -> Plan:
-    lease = dict.fromkeys((member.rank for member in members), 0)
-    for _ in range(1 + max(member.lookahead for member in members)):
-        for member in members:
-            lease[member.rank] += left > 0
-            left -= member.effective_batch
-    steps = {rank: min(1, held) for rank, held in lease.items()}
-    return Plan(steps, steps, lease, expected_s=None)
+def _in_proportion(
+    given: PlanInput, step_s: dict[int, float], anchor_steps: int, most: float = math.inf
+) -> Plan:
+    """Fixed numbers of steps in proportion to speed, rounded by largest remainder."""
+    members, left, anchor_s = given.members, given.left, max(step_s.values())
+    quotas = {rank: min(anchor_steps * anchor_s / s, most) for rank, s in step_s.items()}
+    total = sum(quotas.values())
+    count = min(math.ceil(round(left * total / _positions(members, quotas), 6)), round(total))
+    exact = {rank: quota * (count / total) for rank, quota in quotas.items()}
+    steps = {rank: int(share) for rank, share in exact.items()}
+    for rank in sorted(exact, key=lambda r: steps[r] - exact[r])[: count - sum(steps.values())]:
+        steps[rank] += 1
+    lease = {member.rank: steps[member.rank] + member.lookahead for member in members}
+    return Plan(steps, steps, lease if _positions(members, lease) <= left else steps)
 
 
-def _timed(members: Sequence[Member], step_s: dict[int, float], window_s: float, left: int) -> Plan:
+def _timed(members: list[Member], step_s: dict[int, float], window_s: float, left: int) -> Plan:
     left_s = left / sum(member.effective_batch / step_s[member.rank] for member in members)
     if left_s <= _STRETCH * window_s:
         steps = _finish_together(members, step_s, left)
@@ -147,7 +193,7 @@ def _timed(members: Sequence[Member], step_s: dict[int, float], window_s: float,
     return Plan(expected, lease, lease, window_s, window_s)
 
 
-def _finish_together(members: Sequence[Member], step_s: Mapping[int, float], left: int) -> Steps:
+def _finish_together(members: list[Member], step_s: Mapping[int, float], left: int) -> Steps:
     """Deal `left` positions so that the last step ends as early as it can."""
     effective_batches = {member.rank: member.effective_batch for member in members}
     rate = sum(effective_batches[rank] / s for rank, s in step_s.items())
@@ -163,7 +209,7 @@ def _finish_together(members: Sequence[Member], step_s: Mapping[int, float], lef
     return steps
 
 
-def _add_probes(members: Sequence[Member], steps: Steps) -> None:
+def _add_probes(members: list[Member], steps: Steps) -> None:
     """A probe replaces at least its own size, or the epoch would run past its limit on steps."""
     busiest = max(members, key=lambda member: steps[member.rank])
     for member in members:
@@ -171,8 +217,3 @@ def _add_probes(members: Sequence[Member], steps: Steps) -> None:
         if not steps[member.rank] and member.speed.due_a_probe and steps[busiest.rank] > replaced:
             steps[busiest.rank] -= replaced
             steps[member.rank] = 1
-
-
-def _with_lookahead(members: Sequence[Member], steps: Steps, left: int) -> Steps:
-    lease = {member.rank: steps[member.rank] + member.lookahead for member in members}
-    return lease if _positions(members, lease) <= left else steps

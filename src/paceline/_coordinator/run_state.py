@@ -1,0 +1,22 @@
+"""The state that the scheduler, the policy and membership all work on."""
+
+from paceline._coordinator.checkpoints import Checkpoints
+from paceline._coordinator.commits.exchanges import Exchanges
+from paceline._coordinator.commits.log import CommitLog
+from paceline._coordinator.outbox import Outbox
+from paceline._coordinator.pacing.sidelining import SidelinedWorkers
+from paceline._coordinator.roster import Roster
+from paceline._protocol.job import Job
+
+
+class RunState:
+    """The owners of a run's shared state. Each is changed only through its own methods."""
+
+    def __init__(self, out: Outbox, job: Job, launched: int) -> None:
+        self.out = out
+        self.job = job
+        self.roster = Roster(launched, job.settings.primary)
+        self.commits = CommitLog(out, self.roster)
+        self.exchanges = Exchanges(out, job.settings)
+        self.checkpoints = Checkpoints(out, self.roster, job.settings)
+        self.sidelined = SidelinedWorkers(out, self.roster, job.settings)
