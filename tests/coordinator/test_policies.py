@@ -9,7 +9,10 @@ from paceline import _coordinator
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.policies import choose_policy
 from paceline._coordinator.policies.windows import planners
+from paceline._coordinator.roster import Member
 from paceline._coordinator.run_state import RunState
+from paceline._protocol import messages as m
+from paceline._protocol.progress import Progress
 
 from simulator import make_job
 
@@ -37,3 +40,17 @@ def test_only_the_choice_reads_the_policy_from_the_settings():
 
     readers = [path for path in root.rglob("*.py") if reads.search(path.read_text())]
     assert readers == [root / "policies" / "__init__.py"]
+
+
+def test_probing_a_worker_with_larger_steps_deals_no_more_than_is_left():
+    members = []
+    for rank, (accumulate, step_s) in enumerate([(1, 0.001), (4, 10.0)]):
+        hello = m.Hello(
+            m.Worker(rank, "sim", rank), make_job(99, accumulate=accumulate), m.SessionState()
+        )
+        members.append(Member(hello, link=rank, now=0.0, speed_hint=1.0))
+        report = m.WindowReport(trained=(), steps=1, busy_s=step_s, step_s=step_s, warm=not rank)
+        members[-1].speed.reported(report, on_time=True)
+
+    plan = planners.Cadence().plan(planners.PlanInput(members, 20, Progress(seed=0), {}, 0.0))
+    assert plan.limit == {0: 16, 1: 1}

@@ -31,24 +31,6 @@ def test_faults_at_every_point(first_seed):
     assert set(faults) == set(FAULTS) and min(faults.values()) >= 10
 
 
-def test_a_worker_that_missed_the_final_commit_does_not_finish():
-    assert [worker.rank for worker in random_run(3773, faults=True).finishers] == [0, 3]
-
-
-def test_a_worker_that_missed_the_primarys_final_state_does_not_finish():
-    world = random_run(32085, faults=True)
-
-    assert [worker.rank for worker in world.ended.finishers] == [0, 2]
-    assert [worker.rank for worker in world.finishers] == [0]
-
-
-def test_probing_workers_with_larger_steps_does_not_overrun_max_steps():
-    world = random_run(37398, faults=True)
-
-    largest = max(worker.job.spec.effective_batch for worker in world.workers)
-    assert 0 <= world.finishers[0].progress.step - world.job.max_steps < largest
-
-
 def test_a_seed_replays_exactly():
     assert random_run(7, faults=True).records == random_run(7, faults=True).records
 

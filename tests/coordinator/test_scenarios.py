@@ -5,8 +5,11 @@ import itertools
 import pytest
 
 from paceline._coordinator import events
+from paceline._coordinator.core import Coordinator
 from paceline._protocol import messages as m
 from paceline._protocol import records
+from paceline._protocol.configs import ExpectedWorkers
+from paceline._protocol.progress import Progress
 
 from simulator import Script, World, make_job
 
@@ -404,3 +407,24 @@ def test_workers_that_are_all_past_a_rewound_epoch_save_and_stop():
 
     assert "went back to an epoch" in world.ended.reason
     assert saves(world)[-1] == ("failure", 0)
+
+
+@pytest.mark.parametrize(
+    ("rank", "commit", "needs_state", "answer"),
+    [
+        (1, 7, False, m.Finish),
+        (1, 6, False, m.Dismiss),
+        (1, 7, True, m.Dismiss),
+        (0, 7, True, m.Finish),
+    ],
+)
+def test_a_worker_that_missed_the_final_commit_or_state_does_not_finish(
+    rank, commit, needs_state, answer
+):
+    workers = m.Worker(0, "sim", 1), m.Worker(1, "sim", 2)
+    ended = records.Ended(0, "training completed", workers, primary=0, commit=7)
+    coordinator = Coordinator(ExpectedWorkers(launched=2, term=1, ended=ended))
+    held = m.SessionState(progress=Progress(seed=0, commit=commit), needs_state=needs_state)
+
+    [sent] = coordinator.handle(events.Received(0, m.Hello(workers[rank], make_job(10), held)), 0.0)
+    assert type(sent.message) is answer

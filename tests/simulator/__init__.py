@@ -1,6 +1,6 @@
-"""A seeded simulation of a whole run around the real coordinator.
+"""A seeded simulation of a whole run, with the real decision code of the coordinator and workers.
 
-The clock, the network, the launcher and the workers are fakes. A worker's model is the set of
+The clock, the network, the launcher and the tensors are stand-ins. A worker's model is the set of
 samples that have reached it, so exactly-once can be read off after every commit.
 """
 

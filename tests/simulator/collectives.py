@@ -2,7 +2,7 @@
 
 import itertools
 
-from paceline._protocol.messages import PeerUnreachable, Reduce
+from paceline._protocol.messages import ExchangeFailed, PeerUnreachable, Reduce
 
 
 class Collectives:
@@ -36,15 +36,14 @@ class Collectives:
         for member, own, *_ in parts if not cut_off else ():
             result = _reduced(parts) if isinstance(own, Reduce) else _received(parts, own)
             delay_s = self.duration_s(members) * self._world.rng.uniform(0.9, 1.1)
-            result = "a simulated fault" if failed else result
+            result = ExchangeFailed(own.exchange, "a simulated fault") if failed else result
             self._world.later(delay_s, self._finish, member, own, members, result, owner=member)
 
     def _finish(self, worker, command, members, result):
         if not all(member.alive for member in members) and self._world.rng.random() < 0.7:
-            result = "connection reset by peer"
-        worker.results[command.exchange] = result
-        worker.meanwhile()
-        self._world.wake(worker)
+            result = ExchangeFailed(command.exchange, "connection reset by peer")
+        worker.exchanger.on_result(command.exchange, result)
+        worker.wake()
 
 
 def _reduced(parts):
@@ -52,22 +51,28 @@ def _reduced(parts):
     assert all(model == base for _, _, model, _, _ in parts), "changes to different models"
     merged, counts = base, []
     for _, command, _, module, _ in parts:
-        new = {
-            data_pass: mask & ~base.samples.get(data_pass, 0)
-            for data_pass, mask in module.samples.items()
-        }
+        assert not (module.nan and command.weight), "a NaN is in the sum"
+        new = module.since(base)
         counts.append(sum(mask.bit_count() for mask in new.values()) if command.weight else 0)
         for data_pass, mask in new.items() if command.weight else ():
             merged = merged.trained_on(data_pass, mask)
     for (_, command, *_), count in zip(parts, counts, strict=True):
         assert abs(command.weight - count / sum(counts)) < 1e-9, "a weight is not a share"
-    return lambda model, state: (merged, state)
+
+    def apply(replica):
+        replica.model = replica.module = merged
+
+    return apply
 
 
 def _received(parts, command):
     _, sent, model, _, state = parts[command.source]
     assert sent.model >= command.model and sent.state >= command.state
-    return lambda own_model, own_state: (
-        model if command.model else own_model,
-        state if command.state else own_state,
-    )
+
+    def apply(replica):
+        if command.model:
+            replica.model = replica.module = model
+        if command.state:
+            replica.state = state
+
+    return apply

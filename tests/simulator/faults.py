@@ -72,7 +72,7 @@ class FaultPlan:
                 world.preempt(worker)
             case "crash":
                 self._doomed.add(worker)
-                world.later(0, world.crash, worker, owner=worker)
+                world.crash(worker)
             case "freeze":
                 world.freeze(worker, HEARTBEAT_TIMEOUT_S * rng.uniform(0.5, 4))
             case "pause":
@@ -115,7 +115,6 @@ def random_run(seed, *, faults, workers=None):
     workers = workers or rng.choice([1, 2, 2, 3, 3, 4, 5, 8])
     settings = rng.choice([{}] * 5 + [{"policy": "sync"}, {"max_lead": rng.randint(0, 5)}])
     steps = rng.choice([1, 2, workers, 40, 150] + [60 * workers] * (not settings))
-    # These go by the seed's digits, so that a seed which a test names keeps its other draws.
     settings = settings or ({"policy": "async"} if seed % 3 == 0 else {})
     slow_link = faults and seed % 5 == 0
     batch_size, accumulate = rng.randint(1, 5), rng.choice([1, 1, 3])
@@ -129,7 +128,7 @@ def random_run(seed, *, faults, workers=None):
     )
     script = _random_script(rng, eventful=faults)
     exchange_s = rng.choice([0.001, 0.01, 0.1]) + 2.0 * slow_link
-    # Again by the seed's digits. Each of these is met with and without the others.
+    # The divisors 3, 5 and 7 let each of these be met with and without the others.
     job = _vary_the_data(job, script, random.Random(-seed)) if faults and seed % 7 > 3 else job
     world = World(job, workers, script, seed=seed, exchange_s=exchange_s)
     if faults:

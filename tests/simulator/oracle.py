@@ -8,12 +8,17 @@ from paceline._protocol.spans import STRIDE, split
 
 @dataclass(frozen=True)
 class Model:
-    samples: dict[int, int]  # For each lap, a bit for each sample that has been trained on.
+    samples: dict[int, int]  # For each pass, a bit for each sample that has been trained on.
     edits: tuple = ()
+    nan: bool = False
+
+    def since(self, earlier):
+        """For each pass, the samples that `earlier` lacks."""
+        return {at: mask & ~earlier.samples.get(at, 0) for at, mask in self.samples.items()}
 
     def trained_on(self, data_pass, mask):
         before = self.samples.get(data_pass, 0)
-        assert not before & mask, f"a sample of lap {data_pass} was trained on twice"
+        assert not before & mask, f"a sample of pass {data_pass} was trained on twice"
         return replace(self, samples=self.samples | {data_pass: before | mask}) if mask else self
 
     def __hash__(self):
@@ -25,7 +30,7 @@ class Oracle:
         self.job = job
         self.lengths = shards or (job.spec.data.size,)
         self.models = {}  # By commit.
-        self.cut_short = set()  # Laps that some script chose to leave.
+        self.cut_short = set()  # Passes that some script chose to leave.
         self.stopped = False
         self.effective_batches = set()  # Of every worker that was started.
 
@@ -49,18 +54,19 @@ class Oracle:
 
     def committed(self, progress, model):
         assert self.models.setdefault(progress.commit, model) == model, "workers disagree"
+        assert not model.nan, "a NaN was committed"
         mask = model.samples.get(progress.data_pass, 0)
         assert mask == self.bits(progress.trained), "the ledger does not match the model"
         assert mask.bit_count() == progress.used, "the ledger does not match its own count"
         assert max(model.samples, default=-1) <= progress.data_pass, (
-            "a lap is trained before its time"
+            "a pass is trained before its time"
         )
         ended = progress.stage in ("closing", "done") and not progress.pass_continues
         # A late worker's request to stop may be heard only in a later epoch.
         stopped = (self.stopped and progress.cut) or run_length.at_max_steps(self.job, progress)
         for data_pass in range(progress.data_pass + (ended and not stopped)):
             whole = model.samples.get(data_pass, 0) == (1 << sum(self.lengths)) - 1
-            assert whole or data_pass in self.cut_short, f"lap {data_pass} lost samples"
+            assert whole or data_pass in self.cut_short, f"pass {data_pass} lost samples"
 
     def finished(self, workers):
         assert workers, "no worker finished"

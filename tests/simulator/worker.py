@@ -1,300 +1,221 @@
-"""A simulated worker: a generator that follows the protocol as the real one does.
+"""A simulated worker: a training script on the real step driver, session and strategies.
 
-It yields a number to be busy for that long, or None to wait until something wakes it.
+It runs in a greenlet, which hands control back to the world wherever a real worker would block.
 """
 
-from collections import deque
 from dataclasses import replace
 
+from greenlet import greenlet
+
 from paceline._protocol import messages as m
-from paceline._protocol import session_state, spans
-from paceline._protocol.progress import OVER, START, closing, opening, training
+from paceline._protocol import session_state
+from paceline._protocol.errors import Interrupted, PacelineError
+from paceline._protocol.progress import START, training
 from paceline._protocol.sums import Sum
+from paceline._worker.context import WorkerContext
+from paceline._worker.driver import StepDriver
+from paceline._worker.session import Session
 
-from simulator.oracle import Model
-from simulator.scenario import first_progress
+from simulator import stand_ins
 
 
-class Dismissed(Exception):
-    pass
+class ScriptError(Exception):
+    """What a simulated script raises when it crashes."""
+
+
+def _of_replica(name):
+    return property(
+        lambda self: getattr(self.replica, name),
+        lambda self, value: setattr(self.replica, name, value),
+    )
 
 
 class SimWorker:
+    model, module, history, state = map(_of_replica, ("model", "module", "history", "state"))
+
     def __init__(self, world, rank, pid, job, *, joiner):
         self.world, self.rank, self.script = world, rank, world.script
-        self.job = job = self.script.job(self, job)
+        self.job = self.script.job(self, job)
         world.oracle.effective_batches.add(self.job.spec.effective_batch)
         self.identity = m.Worker(rank, "sim", pid, gpu=world.script.gpu(self))
-        self.model = self.module = Model({})
-        self.progress = None if joiner else first_progress(job)
-        self.history = ()
-        self.state = 0
-        self.session = m.SessionState(progress=self.progress, arrival=m.Arrival(awaits=START))
         self.link = None
         self.alive = True
-        self.outcome = None  # The Finish or Dismiss that ended it.
         self.frozen_until = 0.0
-        self.asleep = False
-        self.inbox = deque()
-        self.results = {}  # Of collectives, by exchange.
-        self.meanwhile = lambda: None  # What its background thread does with a new result.
-        self._answered = None
-        self.epoch = -1
-        self.is_primary = False
+        self.outcome = None  # The Finish or Dismiss that ended it.
         self.steps = 0
         self.windows = []  # (epoch, steps, seconds) for each.
         self.saved = []  # (epoch, stage, state) for each checkpoint that it was asked for.
         self.evaluated = []  # How many batches it scored in each call.
-        self._may_lead, self._led, self._led_s = 0, 0, 0.0
-        self._staged = None
-        self._left_epoch, self._stop, self._audit = None, False, False
-        self.life = self._live()
+        self.replica = stand_ins.SimReplica(self)
+        self.inbox = stand_ins.SimInbox(self)
+        self.exchanger = stand_ins.SimExchanger(self)
+        self._context = WorkerContext(
+            job=self.job,
+            rank=rank,
+            lookahead=self.script.lookahead,
+            loader_seed=lambda: 0,
+            now=lambda: world.now,
+            send=self.send,
+            inbox=self.inbox,
+            replica=self.replica,
+            feed=stand_ins.SimFeed(self.job.spec.data.batch_size, self.script.shards),
+            exchanger=self.exchanger,
+            saver=stand_ins.SimSaver(self),
+            meter=stand_ins.SimMeter(),
+            activity=stand_ins.idle_timer(),
+            queued_steps=stand_ins.NO_QUEUED_STEPS,
+        )
+        self._session = Session(self._context)
+        self._driver = StepDriver(self._context, self._session)
+        self._joiner = joiner
+        self._state = m.SessionState(progress=self.progress, arrival=m.Arrival(awaits=START))
+        self._last_command = None
+        self._life = greenlet(self._live)
+        self._alarm = None  # Names the sleep that it is in. None while it waits for news.
+        self._sleep_for(self.script.startup_s(self))
 
     @property
     def now(self):
         return self.world.now
 
+    @property
+    def epoch(self):
+        return self._driver.epoch
+
+    @property
+    def is_primary(self):
+        return self._session.cohort.primary == self.rank
+
+    @property
+    def progress(self):
+        """None for a joiner that has no model yet."""
+        progress = self.replica.progress
+        return None if self._joiner and not progress.commit else progress
+
+    # Its link
+
     def hello(self):
-        return m.Hello(
-            self.identity,
-            self.job,
-            self.session,
-            self.script.lookahead,
-            route=self.script.route(self),
-        )
+        route = self.script.route(self)
+        return m.Hello(self.identity, self.job, self._state, self.script.lookahead, route=route)
 
     def send(self, message):
-        self.session = session_state.after(self.session, message)
+        if isinstance(message, m.Arrival) and message.work:
+            self.windows.append((self.epoch, message.work.steps, message.work.busy_s))
+        self._state = session_state.after(self._state, message)
         self.world.upload(self, message)
 
     def receive(self, message):
-        self.session = session_state.after(self.session, message)
+        self._state = session_state.after(self._state, message)
+        if isinstance(message, m.Window):
+            assert message.steps and message.lease, "a window with nothing to do"
+            self.world.oracle.dealt(message.lease, self.job.spec.effective_batch)
         if isinstance(message, m.Save) and message.at_once:
-            self._save(message)
+            self._context.saver.save(message)
         elif not isinstance(message, m.Heartbeat | m.Welcome | m.CheckpointWritten):
-            self.inbox.append(message)
+            self._last_command = message
+            self.inbox.put(message)
 
-    def _live(self):
-        try:
-            yield self.script.startup_s(self)
-            self.world.connect(self)
-            yield from self._obey()
-            metrics = {}
-            while (
-                go := (yield from self._meet(opening(self.epoch + 1), metrics))
-            ).epoch is not None:
-                self.epoch = go.epoch
-                metrics = yield from self._epoch()
-            self.outcome = yield from self._meet(OVER)
-        except Dismissed as dismissed:
-            self.outcome = dismissed.args[0]
+    # Its thread
+
+    def block(self):
+        self._life.parent.switch()
+
+    def wake(self):
+        if self._alarm is None:
+            self._life.switch()
 
     def crash(self):
-        self.meanwhile = lambda: None
-        self.send(m.Crash("raised a simulated error"))
-        while not isinstance(self.outcome, m.Dismiss | m.Finish):
-            while not self.inbox:
-                yield None
-            self.outcome = self.inbox.popleft()
-            if isinstance(self.outcome, m.Save):
-                self._save(self.outcome)
-        self.outcome = m.Dismiss(1, "its script raised")
+        self._alarm = None
+        self._life.throw(ScriptError("a simulated error"))
+
+    def unwind(self):
+        """Free the greenlet of a worker that was killed."""
+        self._life.throw()
+
+    def _sleep_for(self, duration_s):
+        alarm = self._alarm = object()
+        self.world.later(duration_s, self._ring, alarm, owner=self)
+
+    def _ring(self, alarm):
+        if alarm is self._alarm:
+            self._alarm = None
+            self.wake()
+
+    def _work(self, duration_s):
+        self._sleep_for(duration_s)
+        self.block()
+
+    # Its script
+
+    def _live(self):
+        self.world.connect(self)
+        try:
+            self._session.wait()
+            while self._driver.next_epoch() is not None:
+                self._epoch()
+            self._driver.finish()
+            self.outcome = self._last_command
+        except (PacelineError, Interrupted):
+            assert self._session.dismissed
+            self.outcome = self._last_command
+        except ScriptError as error:
+            self._session.crash(error)
+            self.outcome = m.Dismiss(1, "its script raised")
+        self.world.kill(self)
 
     def _epoch(self):
-        script = self.script
-        yield script.top_s(self)
-        if script.edits_at_top(self) and self.progress.place < training(self.epoch):
+        script, driver = self.script, self._driver
+        assert self.module.samples == self.model.samples, "it is not the committed model"
+        self._work(script.top_s(self))
+        if script.edits_at_top(self):
             self._edit("top")
-        release = yield from self._meet(training(self.epoch))
-        led = 0
-        while isinstance(release, m.Window):
-            release, led = yield from self._window(release, led)
-        metrics = {}
+        while batch := driver.next_batch():
+            self._train(batch)
+        assert self.module.samples == self.model.samples, "it is not the committed model"
         if script.evaluates(self):
-            metrics = yield from self._evaluate()
-        yield script.bottom_s(self)
+            metrics = self._evaluate()
+            driver.add_epoch_metrics(metrics if driver.follows_an_epoch else {})
+        self._work(script.bottom_s(self))
         if script.edits_at_bottom(self):
             self._edit("bottom")
         self.state += self.is_primary
-        return metrics if self.progress.place == closing(self.epoch) else {}
+
+    def _train(self, batch):
+        script, oracle, progress = self.script, self.world.oracle, self.progress
+        assert progress.place == training(self.epoch), "a batch of another epoch"
+        self.module = self.module.trained_on(progress.data_pass, oracle.bits(batch.data))
+        self._context.meter.samples += batch.samples
+        if not batch.should_step:
+            return
+        self._work(script.step_s(self))
+        self.steps += 1
+        self.replica.optimizers.steps += 1
+        if script.makes_nan(self):
+            self.module = replace(self.module, nan=True)
+        breaks, stops = script.breaks(self), script.stops(self)
+        if breaks or stops:
+            oracle.cut_short.add(progress.data_pass)
+        if stops:
+            oracle.stopped = True
+            self._session.request_stop()
+        if breaks:
+            self._driver.end_epoch()
+        else:
+            self._driver.step_done()
 
     def _edit(self, where):
         self.module = replace(self.module, edits=(*self.module.edits, (self.epoch, where)))
 
-    def _window(self, window, led):
-        assert self.progress.place == training(self.epoch), "a window for another epoch"
-        effective_batch, began = self.job.spec.effective_batch, self.now
-        assert window.steps and window.lease, "a window with nothing to do"
-        self.world.oracle.dealt(window.lease, effective_batch)
-        lease, void = self._read(window.lease)
-        available = min(window.steps, spans.pieces(lease, effective_batch))
-        assert led <= available, "a lead beyond the limit"
-        steps, nan, left, step_s = led, False, False, self._led_s / (led or 1)
-        while steps < available:
-            yield self.script.step_s(self)
-            steps += 1
-            self.steps += 1
-            nan |= self.script.makes_nan(self)
-            left = self.script.breaks(self)
-            self._stop |= self.script.stops(self)
-            step_s = (self.now - began) / (steps - led)
-            ends_s = self.now - began + step_s - step_s / max(window.pace, 2)
-            late = window.deadline_s is not None and ends_s > window.deadline_s
-            if left or self._stop or self.inbox or late:
-                break
-        if left or self._stop:
-            self.world.oracle.cut_short.add(self.progress.data_pass)
-            self.world.oracle.stopped |= self._stop
-            self._left_epoch = self.epoch if left else self._left_epoch
-        trained, busy_s = self._front(lease, steps), self.now - began + self._led_s * bool(led)
-        self.windows.append((self.epoch, steps, busy_s))
-        if not nan:
-            self.module = self.module.trained_on(
-                self.progress.data_pass, self.world.oracle.bits(trained)
-            )
-        size = float(spans.size(trained))
-        work = m.WindowReport(
-            trained=trained,
-            steps=steps,
-            void=void if steps == spans.pieces(lease, effective_batch) else (),
-            busy_s=busy_s,
-            step_s=step_s if steps else None,
-            warm=self.steps > 1,
-            sums={"one": Sum(size, size)},
-            non_finite="weight" if nan else None,
-            drift=self.script.drift(self),
-            lr=self.script.lr(self),
-        )
-        awaits = closing(self.epoch) if left else training(self.epoch)
-        unused = spans.cut(lease, spans.size(trained))[1]
-        self._may_lead = (
-            0 if left or self._stop else min(window.lead, spans.pieces(unused, effective_batch))
-        )
-        self._led = 0
-        release = yield from self._arrive(awaits, work=work)
-        self._may_lead, lead = 0, self._front(unused, self._led)
-        kept = isinstance(release, m.Window) and self._front(release.lease, self._led) == lead
-        return release, self._led if kept else 0
-
-    def _front(self, lease, steps):
-        return spans.cut(lease, steps * self.job.spec.effective_batch)[0]
-
-    def _read(self, lease):
-        """The lease up to the first end of a shard in it, and what that end makes void."""
-        for at, (start, end) in enumerate(lease if self.script.shards else ()):
-            shard = start // spans.STRIDE
-            last = shard * spans.STRIDE + self.script.shards[shard]
-            if last < end:
-                held = lease[:at] + ((start, last),) * (start < last)
-                return held, ((last, (shard + 1) * spans.STRIDE),)
-        return lease, ()
-
-    def _lead(self, command):
-        """Train while the exchange runs. The samples reach the module with the next window."""
-        most, self._may_lead, began = self._may_lead, 0, self.now
-        self.meanwhile = lambda: self._answer(command)
-        while self._led < most and not self.inbox:
-            yield self.script.step_s(self)
-            self._led += 1
-            self.steps += 1
-        self._led_s = self.now - began
-        self.meanwhile = lambda: None
-
     def _evaluate(self):
-        batches, key, scored = self.script.validation_batches, f"epoch {self.epoch}", 0
-        self.send(m.EvalRequest(key, batches))
-        while isinstance(reply := (yield from self._obey()), m.EvalChunk):
-            chunk = range(reply.start, reply.end)
-            yield len(chunk) * self.script.step_s(self)
-            scored += len(chunk)
-            sums = {"val": Sum(float(sum(batch**2 for batch in chunk)), float(len(chunk)))}
-            self.send(m.EvalRequest(key, batches, done=reply.start, sums=sums))
-        assert reply.metrics == {"val": sum(batch**2 for batch in range(batches)) / batches}
-        self.evaluated.append(scored)
-        return reply.metrics
+        batches, scored = self.script.validation_batches, []
 
-    def _meet(self, awaits, metrics=None):
-        edited = self.module != self.model
-        changes = m.ScriptChanges(edited=edited, state_digest=self.state, metrics=metrics or {})
-        return (yield from self._arrive(awaits, changes=changes))
+        def score(chunk):
+            own = range(chunk.start, chunk.end)
+            self._work(len(own) * self.script.step_s(self))
+            scored.extend(own)
+            return {"val": Sum(float(sum(batch**2 for batch in own)), float(len(own)))}
 
-    def _arrive(self, awaits, **news):
-        digest, self._audit = hash(self.model) if self._audit else None, False
-        news |= {"left_epoch": self._left_epoch, "stop": self._stop, "model_digest": digest}
-        self.send(m.Arrival(awaits=awaits, **news))
-        return (yield from self._obey())
-
-    def _obey(self):
-        while True:
-            while not self.inbox:
-                yield None
-            match message := self.inbox.popleft():
-                case m.Reduce() | m.Transfer():
-                    yield from self._exchange(message)
-                case m.Commit():
-                    self._commit(message)
-                case m.Save():
-                    self._save(message)
-                case m.Leave():
-                    self.send(message)
-                case m.Dismiss():
-                    raise Dismissed(message)
-                case m.EvalChunk() | m.EvalResult():
-                    return message
-                case m.Window() | m.Proceed() | m.Finish():
-                    self.is_primary = message.cohort.primary == self.rank
-                    if isinstance(message, m.Window):
-                        self.module = self.model
-                    assert self.module.samples == self.model.samples, (
-                        "it is not the committed model"
-                    )
-                    return message
-
-    def _exchange(self, command):
-        def superseded():
-            return any(not isinstance(item, m.Leave | m.EndWindow) for item in self.inbox)
-
-        self._staged = None
-        if superseded():
-            return
-        self.world.collectives.enter(self, command)
-        reduces = isinstance(command, m.Reduce) and command.weight
-        if reduces and self._may_lead:
-            yield from self._lead(command)
-        elif not reduces and getattr(command, "source", None) != command.group.index:
-            self._led = 0
-        while self._answered != command.exchange and not superseded():
-            if not self._answer(command):
-                yield None
-
-    def _answer(self, command):
-        if command.exchange not in self.results:
-            return False
-        self._answered = command.exchange
-        result = self.results.pop(command.exchange)
-        if isinstance(result, m.PeerUnreachable):
-            self.send(result)
-        elif isinstance(result, str):
-            self.send(m.ExchangeFailed(command.exchange, result))
-        else:
-            self._staged = result
-            self.send(m.Prepared(command.exchange))
-        return True
-
-    def _commit(self, commit):
-        if commit.action == "apply":
-            self.model, self.state = self._staged(self.model, self.state)
-        elif commit.action == "adopt":
-            self.model = self.module
-        self.module, self._staged, self._audit = self.model, None, commit.audit
-        self.progress = commit.progress
-        self.history = self.history[: commit.history_from] + commit.history
-        self.world.oracle.committed(self.progress, self.model)
-
-    def _save(self, save):
-        error = "No space left on device" if self.script.cannot_save(self) else None
-        error = error if self.progress else "it has not taken in the run's model"
-        held = self.progress or first_progress(self.job)
-        saved = m.Saved(save.request, held.round, save.reason, "path", error)
-        self.saved.append((held.epoch, held.stage, self.state))
-        self.world.later(self.script.save_s(self), self.send, saved, owner=self)
+        metrics = self._session.evaluate(m.EvalRequest(f"epoch {self.epoch}", batches), score)
+        assert metrics == {"val": sum(batch**2 for batch in range(batches)) / batches}
+        self.evaluated.append(len(scored))
+        return metrics

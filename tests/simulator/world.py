@@ -60,6 +60,8 @@ class World:
                 heapq.heappush(self._queue, entry)
             elif owner is None or owner.alive:
                 action(*arguments)
+        for worker in self.workers:
+            worker.unwind()
         if self.ended.status == 0:
             self.oracle.finished(self.finishers)
         return self
@@ -101,12 +103,7 @@ class World:
     def spawn(self, rank, *, joiner=True, job=None):
         worker = SimWorker(self, rank, len(self.workers) + 1, job or self.job, joiner=joiner)
         self.workers.append(worker)
-        self.later(0, self._resume, worker, owner=worker)
         return worker
-
-    def wake(self, worker):
-        if worker.asleep:
-            self._resume(worker)
 
     def kill(self, worker):
         worker.alive = False
@@ -114,28 +111,16 @@ class World:
             self._carry(link, "up", self._hang_up, link)
         self.later(0.05, self.handle, e.Exited(worker.rank, worker.identity.pid, "was killed"))
 
+    def crash(self, worker):
+        """Its script raises."""
+        self.later(0, worker.crash, owner=worker)
+
     def freeze(self, worker, duration_s):
         worker.frozen_until = max(worker.frozen_until, self.now + duration_s)
 
-    def crash(self, worker):
-        """Its script raises."""
-        worker.life = worker.crash()
-        worker.asleep = True
-        self.wake(worker)
-
     def preempt(self, worker):
-        worker.inbox.append(m.Leave(15))
-        self.later(0, self.wake, worker, owner=worker)
-
-    def _resume(self, worker, life=None):
-        if life not in (None, worker.life):
-            return
-        busy_s = next(worker.life, "ended")
-        worker.asleep = busy_s is None
-        if busy_s == "ended":
-            self.kill(worker)
-        elif busy_s is not None:
-            self.later(busy_s, self._resume, worker, worker.life, owner=worker)
+        worker.inbox.put(m.Leave(15))
+        self.later(0, worker.wake, owner=worker)
 
     # The network
 
@@ -188,7 +173,7 @@ class World:
             if isinstance(message, m.Finish | m.Dismiss):
                 worker.link = None
                 self._carry(link, "up", self._hang_up, link)
-        self.wake(worker)
+        worker.wake()
 
     def _redial(self, link):
         if link.worker.link is link:
@@ -248,10 +233,10 @@ class World:
 
     def _start_coordinator(self, **expected):
         self._term += 1
-        muster = ExpectedWorkers(
+        expected_workers = ExpectedWorkers(
             launched=self.launched, term=self._term, ended=self.ended, **expected
         )
-        self._coordinator = Coordinator(muster)
+        self._coordinator = Coordinator(expected_workers)
         self.handle(e.FolderClaimed("folder"))
 
     def _at_coordinator(self, link, message):

@@ -1,0 +1,189 @@
+"""Stand-ins for the parts of a `WorkerContext` that have a tensor, a thread or a disk in them."""
+
+import contextlib
+from dataclasses import replace
+from types import SimpleNamespace
+
+from paceline._protocol import messages as m
+from paceline._protocol import spans
+from paceline._protocol.sums import Sum
+from paceline._worker.inbox import Inbox
+
+from simulator.oracle import Model
+from simulator.scenario import first_progress
+
+
+def _nothing(*_, **__):
+    pass
+
+
+class SimReplica:
+    """Its model is the set of samples that have reached it. It is its own store and snapshot."""
+
+    def __init__(self, worker):
+        self.model = self.module = Model({})  # Committed, and live.
+        self.progress, self.history, self.state = first_progress(worker.job), (), 0
+        self.store = self.overlap = self
+        self.schedule = SimpleNamespace(estimate=_nothing, check_untouched=_nothing)
+        self.custom = SimpleNamespace(longest_window=_nothing)
+        self.optimizers = SimpleNamespace(
+            steps=0, check_ownership=_nothing, largest_lr=lambda: worker.script.lr(worker)
+        )
+        self._oracle = worker.world.oracle
+
+    def edited(self):
+        return self.module != self.model
+
+    def inspect(self):
+        return (), "weight" if self.module.nan else None
+
+    def digest(self):
+        return hash(self.model)
+
+    def state_digest(self):
+        return self.state
+
+    def drop_window(self):
+        self.module = self.model
+
+    def commit_window(self):
+        self.model = self.module
+
+    drop_edits, commit_edits = drop_window, commit_window
+
+    @contextlib.contextmanager
+    def committing(self, commit):
+        yield
+        self.progress = commit.progress
+        self.history = self.history[: commit.history_from] + commit.history
+        assert self.module == self.model, "the module is not the committed model"
+        self._oracle.committed(self.progress, self.model)
+
+    def begin_overlap(self):
+        self._snapshot = self.module
+
+    def detach(self):
+        self._gain, self._nan = self.module.since(self._snapshot), self.module.nan
+        self.module = self._snapshot
+
+    def reapply(self):
+        for data_pass, mask in self._gain.items():
+            self.module = self.module.trained_on(data_pass, mask)
+        self.module = replace(self.module, nan=self._nan)
+
+
+class SimFeed:
+    """A batch is its own positions. A shard's end is found only by reading up to it."""
+
+    can_get_ahead = False
+    begin = rest = _nothing
+
+    def __init__(self, batch_size, shards):
+        self._batch_size, self._shards = batch_size, shards
+
+    def plan(self, lease, settled):
+        self._left, self._void = lease, ()
+        for at, (start, end) in enumerate(lease if self._shards else ()):
+            shard = start // spans.STRIDE
+            last = shard * spans.STRIDE + self._shards[shard]
+            if last < end:
+                self._left = lease[:at] + ((start, last),) * (start < last)
+                self._void = ((last, (shard + 1) * spans.STRIDE),)
+                break
+
+    def has_more(self):
+        return bool(self._left)
+
+    def next(self):
+        batch, self._left = spans.cut(self._left, self._batch_size)
+        return batch, spans.size(batch), spans.size(batch)
+
+    def findings(self):
+        return () if self._left else self._void, {}
+
+
+class SimExchanger:
+    """Takes part in the world's collectives. One in the background answers by itself."""
+
+    def __init__(self, worker):
+        self.in_background = False
+        self._worker = worker
+        self._running = self._prepared = None
+
+    def reduce(self, command, *, in_background):
+        self._prepared = None
+        self._running = None if self._worker.inbox.has_command() else command.exchange
+        if self._running:
+            self._worker.world.collectives.enter(self._worker, command)
+        self.in_background = in_background
+        if not in_background:
+            self.wait()
+
+    def transfer(self, command):
+        self.reduce(command, in_background=False)
+
+    def wait(self):
+        while self._running and not self._worker.inbox.has_command():
+            self._worker.block()
+        self.give_up()
+
+    def give_up(self):
+        self._running, self.in_background = None, False
+
+    def on_result(self, exchange, result):
+        """`result` is a message that says why it failed, or else what applying it does."""
+        if exchange == self._running:
+            self._running, self._prepared = None, result if callable(result) else None
+            self._worker.send(m.Prepared(exchange) if callable(result) else result)
+
+    def apply(self):
+        self._prepared(self._worker.replica)
+
+    def discard(self):
+        self._prepared = None
+
+    def take_drift(self):
+        return self._worker.script.drift(self._worker)
+
+
+class SimSaver:
+    def __init__(self, worker):
+        self._worker = worker
+
+    def save(self, save):
+        worker, held = self._worker, self._worker.replica.progress
+        error = "No space left on device" if worker.script.cannot_save(worker) else None
+        error = error if held.commit else "it has not taken in the run's model"
+        saved = m.Saved(save.request, held.round, save.reason, "path", error)
+        worker.saved.append((held.epoch, held.stage, worker.state))
+        worker.world.later(worker.script.save_s(worker), worker.send, saved, owner=worker)
+
+
+class SimMeter:
+    """Logs a 1 for each sample."""
+
+    samples = 0.0
+
+    def take(self):
+        samples, self.samples = self.samples, 0.0
+        return {"one": Sum(samples, samples)}
+
+
+class SimInbox(Inbox):
+    """The real inbox, which waits in simulated time."""
+
+    def __init__(self, worker):
+        super().__init__(lambda: worker.now, float("inf"), evictable=False)
+        self._worker = worker
+
+    def take(self):
+        while not self.has_news():
+            self._worker.block()
+        return super().take()
+
+
+def idle_timer():
+    return SimpleNamespace(turn_to=_nothing, fetched_s=0.0, fetching_since=None)
+
+
+NO_QUEUED_STEPS = SimpleNamespace(add=lambda most: 0, wait=_nothing)
