@@ -1,3 +1,5 @@
+"""Fixtures for all tests: a folder of their own, real processes (`jobs`), and hosts (`lab`)."""
+
 import signal
 
 import pytest

@@ -1,4 +1,4 @@
-"""The examples, and what the README shows, have to run."""
+"""Runs the examples on their real input, and the change that the README shows."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""What the tests' training scripts share. They import all of it."""
+"""Models, data and training loops for the tests' scripts, which begin `from kit import *`."""
 
 import json
 import os
@@ -42,7 +42,7 @@ RANK = json.loads(os.environ.get("PACELINE_WORKER_CONFIG", '{"rank": 0}'))["rank
 
 
 def claim(name):
-    """True for exactly one caller among all processes."""
+    """Create a file. This returns True for exactly one caller among all processes."""
     try:
         Path(name).touch(exist_ok=False)
     except FileExistsError:
@@ -56,8 +56,9 @@ def wait_until(name):
 
 
 class Cells(nn.Module):
-    """One cell for each (process, repeat, epoch, sample), which only training on it can raise.
+    """A model whose weights record which process trained on which sample.
 
+    It has one cell for each (process, repeat, epoch, sample), which only training on it can raise.
     Merging scales a cell but cannot zero it, so the positive cells say who trained on what. A
     process that meets a sample which its weights already have from itself raises the second cell.
     """
@@ -111,7 +112,7 @@ def train_cells(
 
 
 class Numbers(torch.utils.data.IterableDataset):
-    """`splits` says whether it shares its items out among loader processes, as it ought to."""
+    """A range as a stream. With `splits`, it divides its items among loader processes."""
 
     def __init__(self, *bounds, splits=False):
         self.numbers, self.splits = range(*bounds), splits
@@ -123,12 +124,13 @@ class Numbers(torch.utils.data.IterableDataset):
 
 
 def regression(samples, features=6):
-    """The same bits on every processor, which `randn` would not give."""
+    """A linear data set with the same bits on every processor, which `randn` would not give."""
     x = torch.randint(-64, 64, (samples, features), generator=torch.Generator().manual_seed(1))
     return TensorDataset(x / 32, x.sum(1, keepdim=True) / 64)
 
 
 def report(run, model, **more):
+    """Save this worker's final state, for the test to read with `Job.results`."""
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     result = {
         "rank": run.rank,

@@ -1,1 +1,1 @@
-"""Helpers for tests that start real processes."""
+"""What the tests share: ways to start real processes and hosts, small models, and checks."""

@@ -1,4 +1,4 @@
-"""A `Run` in the test's own process, for what does not take a cohort to show."""
+"""Trains with a `Run` in the test's own process, for behaviour that needs only one worker."""
 
 import torch
 
@@ -6,7 +6,7 @@ import paceline
 
 
 def batches_by_epoch(data, each_batch=lambda run, epoch: None, **options):
-    """What the loop is given, as lists, and the run."""
+    """Train on `data`, and return each epoch's batches as lists, and the run."""
     model, seen = torch.nn.Linear(1, 1), []
     optimizer = torch.optim.SGD(model.parameters())
     with paceline.Run(model, optimizer, data, **options) as run:

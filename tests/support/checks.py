@@ -1,9 +1,10 @@
-"""The promises, read from the final weights of real processes."""
+"""Checks the guarantees against the final weights that real workers reported."""
 
 import torch
 
 
 def assert_one_model(results):
+    """All workers ended with the same bits in every tensor, and with the same history."""
     first, *others = (result["model"] for result in results.values())
     for other in others:
         assert list(other) == list(first)
@@ -19,6 +20,7 @@ def times_trained(model):
 
 
 def assert_exactly_once(results):
+    """All workers ended with one `kit.Cells`, which has each sample of each epoch once."""
     assert_one_model(results)
     counts = times_trained(next(iter(results.values()))["model"])
     assert not (counts == 0).any(), f"never trained: {(counts == 0).nonzero()[:10].tolist()}"
@@ -26,7 +28,7 @@ def assert_exactly_once(results):
 
 
 def finish(jobs, job, ranks):
-    """Let a held run go, and check that these ranks end it well."""
+    """Release a run with `hold='go'`, and check that exactly these ranks complete it."""
     jobs.touch("go")
     results = job.finish().results()
     assert list(results) == ranks

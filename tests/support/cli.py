@@ -1,4 +1,4 @@
-"""The command within the test's own process, for those that start no worker."""
+"""Runs the `paceline` command in the test's own process, for tests that start no worker."""
 
 import sys
 
@@ -8,7 +8,7 @@ from paceline._cli.app import main
 
 
 def paceline_command(*arguments):
-    """Returns the exit status."""
+    """Run the command, and return its exit status."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
         patch.setattr(sys, "argv", ["paceline", *map(str, arguments)])
         main()

@@ -1,5 +1,6 @@
 """Starts the real command, and watches it as a user would: by its output and its run folder."""
 
+import functools
 import json
 import os
 import socket
@@ -84,13 +85,14 @@ class ForkServers:
 
 
 class Job:
-    """One command, run in `home`. All of its descendants inherit a mark in their environment."""
+    """One command, run in `home`, and its descendants, known by a mark in their environment."""
 
     def __init__(self, home, command, env=None, folder="run", more_path=None):
         self.home, self.folder = home, home / folder
         self._mark = uuid.uuid4().hex
         self._out, self._err = home / f"{self._mark}.out", home / f"{self._mark}.err"
         self._earlier_lines = len(self._log_lines())
+        self._parse = functools.cache(json.loads)  # Waiting reads the log fifty times a second.
         environment = _environment(more_path) | {_MARK: self._mark, **(env or {})}
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = fork_client.Popen(
@@ -122,10 +124,10 @@ class Job:
         return self
 
     def records(self, type_=None, /, **fields):
-        """Those that this command added to the folder's log."""
+        """The records that this command added to the run's log, of this type and these values."""
         return [
             record
-            for record in map(json.loads, self._log_lines()[self._earlier_lines :])
+            for record in map(self._parse, self._log_lines()[self._earlier_lines :])
             if type_ in (None, record["type"]) and fields.items() <= record.items()
         ]
 
@@ -134,6 +136,8 @@ class Job:
         return log.read_text().split("\n")[:-1] if log.exists() else []
 
     def wait_for(self, condition, what):
+        """Wait for a true result and return it. Fail if the command ends first."""
+
         def met_or_dead():
             ended = self.process.poll() is not None
             result = condition()
@@ -158,6 +162,7 @@ class Job:
         self.wait_for(worked, f"work from ranks {ranks}")
 
     def pid(self, rank):
+        """The process id of the newest worker with this rank."""
         entered = [r["worker"] for r in self.records("entered") if r["worker"]["rank"] == rank]
         return entered[-1]["pid"]
 
@@ -217,11 +222,13 @@ class Jobs:
         return self.start(sys.executable, "-m", "paceline", *arguments, **options)
 
     def run(self, workers, *arguments, **options):
+        """Start `paceline run` with this many CPU workers."""
         devices = ",".join(["cpu"] * workers)
         folder = options.get("folder", "run")
         return self.paceline("run", "--devices", devices, "--dir", folder, *arguments, **options)
 
     def alone(self, *arguments, env=None, **options):
+        """Start a script with plain `python`, and so with no launcher."""
         env = {"PACELINE_DIR": "run", **(env or {})}
         return self.start(sys.executable, *arguments, env=env, **options)
 

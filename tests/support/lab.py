@@ -37,7 +37,7 @@ _TOOLS = (
 )
 _NETWORKS = {"eth0": "10.77.0", "eth1": "10.77.1"}
 _MAX_BOXES = 8
-_HANDED_ON = "PACELINE_TEST_* PYTHONPATH OMP_NUM_THREADS TORCHINDUCTOR_CACHE_DIR"
+_FORWARDED_VARIABLES = "PACELINE_TEST_* PYTHONPATH OMP_NUM_THREADS TORCHINDUCTOR_CACHE_DIR"
 
 
 def require_namespaces():
@@ -56,7 +56,10 @@ def require_namespaces():
 
 
 class Machine:
-    """As on Debian, its own name resolves to loopback. `address` is that of eth0."""
+    """One host of the lab: a set of namespaces in which commands can run.
+
+    As on Debian, its own name resolves to loopback. `address` is that of eth0.
+    """
 
     def __init__(self, root, name, number, hidden=None):
         self.name = name
@@ -66,7 +69,8 @@ class Machine:
         for folder in (self.home, self.tmp, self._etc):
             folder.mkdir(parents=True)
         self._daemons = []
-        others = "".join(f"{at} {other}\n" for other, at in _directory().items() if other != name)
+        addresses = _addresses_by_name()
+        others = "".join(f"{at} {other}\n" for other, at in addresses.items() if other != name)
         files = {
             "hosts": f"127.0.0.1 localhost\n127.0.1.1 {name}\n{others}",
             "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
@@ -113,7 +117,7 @@ class Machine:
         self.run("nft", "-f", "-", input=text + "}\n")
 
     def counted_bytes(self):
-        """For each `counter` in the rules, in order."""
+        """How many bytes each `counter` in the firewall's rules has seen, in order."""
         entries = json.loads(self.run("nft", "--json", "list", "ruleset"))["nftables"]
         parts = [part for entry in entries for part in entry.get("rule", {}).get("expr", ())]
         return [part["counter"]["bytes"] for part in parts if "counter" in part]
@@ -131,7 +135,7 @@ class Machine:
             tcpdump.wait()
 
     def processes(self):
-        """All that run here, apart from the lab's own."""
+        """The processes on this host, apart from the lab's own."""
         own = {process.pid for process in (self._holder, *self._daemons)}
         pids = [pid for pid in psutil.pids() if _network_of(pid) == self._network]
         found = []
@@ -173,6 +177,8 @@ class Machine:
 
 
 class Box(Machine):
+    """A host for workers, which is wired to the head and lets it in over ssh."""
+
     def __init__(self, root, name, number, head):
         super().__init__(root, name, number, hidden=head.home)
         ours, theirs = [], []
@@ -189,7 +195,7 @@ class Box(Machine):
         shutil.copy(head.home / ".ssh/id_ed25519.pub", self._etc / "authorized_keys")
 
     def start_sshd(self, *settings):
-        """`settings` are lines for its configuration, which win over the lab's."""
+        """Start sshd. `settings` are lines for its configuration, which win over the lab's."""
         lines = [
             *settings,
             f'HostKey "{self._etc}/host_key"',
@@ -199,7 +205,7 @@ class Box(Machine):
             "KexAlgorithms curve25519-sha256",  # The default costs a tenth of a second.
             "PidFile none",
             "StrictModes no",
-            f"AcceptEnv {_HANDED_ON}",
+            f"AcceptEnv {_FORWARDED_VARIABLES}",
             f'SetEnv "TMPDIR={self.tmp}"',
         ]
         config = self._etc / "sshd_config"
@@ -211,16 +217,16 @@ class Box(Machine):
         return (self._etc / "sshd.log").read_text().count("Accepted publickey")
 
     def dial_out_only(self):
-        """As behind a NAT with ssh forwarded."""
+        """Drop incoming connections other than ssh, as a NAT with one forwarded port would."""
         self.firewall(incoming=["ct state established accept", "tcp dport != 22 drop"])
 
     def cut_off(self):
-        """Until the next `firewall()`."""
+        """Drop all traffic, until the next `firewall()`."""
         self.firewall(incoming=["drop"], outgoing=["drop"])
 
 
 class Lab:
-    """The `lab` fixture. Its commands run on the head, in the `jobs` folder."""
+    """The `lab` fixture: makes hosts, and starts commands on the head, in the `jobs` folder."""
 
     def __init__(self, root, jobs):
         self._root, self._jobs = root, jobs
@@ -241,7 +247,7 @@ class Lab:
         self.ssh_config.touch(mode=0o600)
         self.ssh_config.write_text(
             "StrictHostKeyChecking yes\nGlobalKnownHostsFile none\nIdentityAgent none\n"
-            f"SendEnv {_HANDED_ON}\n"
+            f"SendEnv {_FORWARDED_VARIABLES}\n"
         )
 
     def box(self, *sshd_settings, known=True):
@@ -256,7 +262,7 @@ class Lab:
         return box
 
     def entry(self, box, **keys):
-        """For a cluster file: one CPU worker in the `jobs` folder, unless `keys` differ."""
+        """A cluster file's entry for a box: by default, one CPU worker in the `jobs` folder."""
         return {"host": box.name, "devices": ["cpu"], "path": str(self._jobs.home), **keys}
 
     def cluster(self, *hosts, **keys):
@@ -290,13 +296,13 @@ class Lab:
             machine.close()
 
 
-def _directory():
+def _addresses_by_name():
     net = _NETWORKS["eth0"]
     return {"head": f"{net}.254"} | {f"box{n}": f"{net}.{n}" for n in range(1, _MAX_BOXES + 1)}
 
 
 def _make_key(path):
-    """Returns the public half."""
+    """Write a new ssh key, and return its public half."""
     command = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f", path]
     subprocess.run(command, check=True, stdin=subprocess.DEVNULL)
     return path.with_suffix(".pub").read_text()

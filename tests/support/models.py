@@ -1,4 +1,4 @@
-"""Small models, and an `Observer` that keeps what it is told."""
+"""Small models and inputs for the tests of the model view."""
 
 import pytest
 import torch
@@ -10,6 +10,8 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 
 class Spy(Observer):
+    """An `Observer` that keeps the values and views that it would send."""
+
     def __init__(self):
         self.logged, self.views = [], []
         super().__init__(self.logged.append, self.views.append)

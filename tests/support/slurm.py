@@ -14,7 +14,10 @@ _TOOLS = ("munged", "sinfo", "slurmctld", "slurmd", "srun")
 
 
 class Slurm:
-    """Its daemons end with the lab. It tracks processes by descent, and makes no control group."""
+    """Starts Slurm's daemons in a lab, and submits commands to them.
+
+    It tracks processes by descent, and makes no control group.
+    """
 
     def __init__(self, lab, jobs):
         if missing := [tool for tool in _TOOLS if not shutil.which(tool, path=_PATH)]:
