@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import tomllib
 import urllib.request
 import venv
@@ -56,7 +55,7 @@ def install(home, source):
     venv.create(home / "env", symlinks=True)
     (packages,), python = home.glob("env/lib/*/site-packages"), home / "env/bin/python"
     tools = packages / "tools.pth"
-    tools.write_text(sysconfig.get_path("purelib"))
+    tools.write_text(str(metadata.distribution("hatchling").locate_file("")))
     call(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", source)
     tools.unlink()
     for path in declared_packages():
