@@ -73,7 +73,7 @@ class ForkServers:
     def _start(self):
         # The padding is room for the command line and the environment of each fork.
         command = [sys.executable, "-c", "import fork_server; fork_server.main()", " " * 2**12]
-        env = _environment() | {"PADDING": " " * 2**16}
+        env = _environment() | {fork_client.SERVER_VARIABLE: self._path, "PADDING": " " * 2**16}
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             listener.bind(self._path)
             listener.listen()
