@@ -21,7 +21,7 @@ from paceline._doctor.report import Check
 from paceline._launch import network
 from paceline._launch.cluster.spec import Cluster
 from paceline._launch.fleets.ssh import shell as ssh
-from paceline._launch.supervisor import Signal, supervising
+from paceline._launch.supervisor import Signal, next_event, supervising
 from paceline._protocol.configs import Address
 from paceline._protocol.errors import UsageError
 
@@ -67,15 +67,13 @@ class _ProbeClient:
         self.shell, self.results = shell, HostResults(shell.index)
         self.idle = threading.Event()  # Clear while its ssh runs.
         self.idle.set()
-        self._lock = threading.Lock()  # Guards the next two.
-        self._asked = self._hung_up = False
+        self._hung_up = False
         self._replies: queue.SimpleQueue[m.Reply | str] = queue.SimpleQueue()  # Text is the end.
 
     def log_in(self) -> bool:
-        with self._lock:
-            if self._hung_up:
-                return False
-            self.idle.clear()
+        if self._hung_up:
+            return False
+        self.idle.clear()
         try:
             self.shell.start("paceline._doctor.probe")
         except ssh.HostError as error:
@@ -84,18 +82,17 @@ class _ProbeClient:
             return False
         self.results.greeted = True
         threading.Thread(target=self._read, daemon=True).start()
+        if self._hung_up:
+            self.hang_up()
         return True
 
     def ask(
         self, check: Check, request: m.Request, kind: type[_R], timeout_s: float = _ANSWER_S
     ) -> _R | m.Failed | None:
         """The reply, or None if the host is lost, which its results then explain."""
-        with self._lock:
-            self.shell.send(request)
-            self._asked = True
-            if self._hung_up:
-                self.shell.hang_up()
-                return None
+        if self._hung_up:
+            return None
+        self.shell.send(request)
         self.results.pending = check
         try:
             reply = self._replies.get(timeout=timeout_s)
@@ -109,11 +106,10 @@ class _ProbeClient:
         return None
 
     def hang_up(self) -> None:
-        """End the probe, once a first request has named the socket that it must remove."""
-        with self._lock:
-            self._hung_up = True
-            if self._asked:
-                self.shell.hang_up()
+        """End the probe. One that is still logging in is ended once it has greeted us."""
+        self._hung_up = True
+        if self.results.greeted:
+            self.shell.hang_up()
 
     def _read(self) -> None:
         with contextlib.suppress(EOFError, OSError, msgspec.DecodeError):
@@ -143,7 +139,7 @@ def run_checks(cluster: Cluster, waiting: Callable[[Sequence[HostResults]], None
         done = _in_background(lambda: _check_all(probes, secret, networked=not trouble))
         signum, noticed_at = None, time.monotonic()
         while not done.done() and signum is None:
-            if isinstance(event := events.next(), Signal):
+            if isinstance(event := next_event(events), Signal):
                 signum = event.signum
             elif time.monotonic() > noticed_at + _NOTICE_S:
                 noticed_at = time.monotonic()

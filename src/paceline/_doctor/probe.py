@@ -1,6 +1,6 @@
 """The doctor's process on one host, which is started as a launch's agent would be.
 
-Its one argument is the host's name. It never outlives its ssh.
+Its first argument is the host's name. It never outlives its ssh.
 """
 
 import asyncio
@@ -166,27 +166,20 @@ def _driver_trouble() -> str | None:
     return None
 
 
-def _serve(replies: IO[bytes], stack: contextlib.ExitStack) -> None:
-    request = survey = pipe.read(sys.stdin.buffer, m.Survey)
-    if tunnel := survey.coordinator.tunnel:
-        stack.callback(Path(tunnel).unlink, missing_ok=True)
-    signal.alarm(math.ceil(survey.timeout_s))
-    probe = _Probe(sys.argv[1], survey, stack)
-    while True:
-        probe.handle(request, replies)
-        request = pipe.read(sys.stdin.buffer, m.Request)
-
-
 def main() -> None:
-    with contextlib.ExitStack() as stack:
+    for signum in _ENDING:
+        signal.signal(signum, signal.default_int_handler)
+    with shell.module_main() as replies, contextlib.ExitStack() as stack:
         with contextlib.suppress(EOFError, OSError, KeyboardInterrupt):
-            for signum in _ENDING:
-                signal.signal(signum, signal.default_int_handler)
             signal.alarm(round(2 * shell.GREETING_S))
-            _serve(shell.greet(), stack)
+            request = survey = pipe.read(sys.stdin.buffer, m.Survey)
+            signal.alarm(math.ceil(survey.timeout_s))
+            probe = _Probe(sys.argv[1], survey, stack)
+            while True:
+                probe.handle(request, replies)
+                request = pipe.read(sys.stdin.buffer, m.Request)
         for signum in _ENDING:
             signal.signal(signum, signal.SIG_IGN)
-    os._exit(0)  # A thread may be stuck in a driver.
 
 
 if __name__ == "__main__":

@@ -118,8 +118,8 @@ def join(client: RunClient, launch: Launch, terminal: Terminal) -> int:
     terminal.say(f"paceline: joining {client.target} as rank {', '.join(map(str, ranks))}")
     with supervising() as (events, children), contextlib.ExitStack() as stack:
         stack.callback((stop := threading.Event()).set)
-        threading.Thread(target=client.watch_for_end, args=(events.post, stop), daemon=True).start()
-        fleet = LocalFleet(launch, endpoint, children, events.post, ranks[0], client.remote_host)
+        threading.Thread(target=client.watch_for_end, args=(events.put, stop), daemon=True).start()
+        fleet = LocalFleet(launch, endpoint, children, events.put, ranks[0], client.remote_host)
         for rank in ranks:
             fleet.start(rank, joiner=True)
         (supervisor := _JoinSupervisor(fleet, events, terminal)).supervise()

@@ -68,8 +68,8 @@ def run(launch: Launch, terminal: Terminal, make_fleet: MakeFleet = _ssh_or_loca
     """Run a launch to its end, or raise if it cannot begin. No process of it is left afterwards."""
     while True:
         with supervising() as (events, children):
-            coordinator = CoordinatorProcess(launch, children, events.post)
-            fleet = make_fleet(launch, coordinator, children, events.post)
+            coordinator = CoordinatorProcess(launch, children, events.put)
+            fleet = make_fleet(launch, coordinator, children, events.put)
             launcher = _Launcher(launch, coordinator, fleet, events, terminal)
             ended = launcher.run()
         terminal.close()
@@ -112,7 +112,7 @@ class _Launcher(Supervisor[Fleet]):
         return Outcome(ended, self._folder, bool(saved) and not completed)
 
     def write_missing_report(self, ended: r.Ended) -> None:
-        """If no coordinator lived to record the end and write the report, do that for it."""
+        """Record the end and write the report, if no coordinator lived to do that."""
         if not self._started or not self._folder or (self._recorded_end and not self._abrupt):
             return
         with contextlib.suppress(UsageError):  # Another run has the folder by now, or none can.

@@ -22,6 +22,8 @@ EXIT_GRACE_S = 10.0  # From the end of a run, for the workers that did not finis
 
 _POLL_S = 0.1
 
+EventQueue = queue.SimpleQueue[object]  # From threads and signal handlers to the main loop.
+
 
 @dataclass(frozen=True)
 class Signal:
@@ -30,18 +32,11 @@ class Signal:
     signum: int
 
 
-class EventQueue:
-    """Takes events from threads and signal handlers to the main loop."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self.post = self._queue.put
-
-    def next(self) -> object:
-        """The next event, or None after a moment, so that the caller can check its deadlines."""
-        with contextlib.suppress(queue.Empty):
-            return self._queue.get(timeout=_POLL_S)
-        return None
+def next_event(events: EventQueue) -> object:
+    """The next event, or None after a moment, so that the caller can check its deadlines."""
+    with contextlib.suppress(queue.Empty):
+        return events.get(timeout=_POLL_S)
+    return None
 
 
 @contextlib.contextmanager
@@ -52,7 +47,7 @@ def supervising() -> Iterator[tuple[EventQueue, Children]]:
         signums.append(signal.SIGHUP)
     if threading.current_thread() is not threading.main_thread():
         signums = []  # Python gives them only to the main one.
-    before = {n: signal.signal(n, lambda got, _: events.post(Signal(got))) for n in signums}
+    before = {n: signal.signal(n, lambda got, _: events.put(Signal(got))) for n in signums}
     try:
         with worker_output.holding_repeats(), Children() as children:
             yield events, children
@@ -82,7 +77,7 @@ class Supervisor(ABC, Generic[_F]):
         return False
 
     def _step(self) -> None:
-        if (event := self._events.next()) is not None:
+        if (event := next_event(self._events)) is not None:
             self._on_event(event)
         worker_output.show_overdue()
         if time.monotonic() > self._kill_at:

@@ -77,7 +77,7 @@ class LauncherConnection:
     def register(
         self, addresses: Sequence[Address], secret: bytes, request: m.Register
     ) -> m.Admit | m.Refusal:
-        """Raises `ConnectionError`, or `Refused` if the launcher has another token or version."""
+        """Try each address. Raises `ConnectionError`, or `Refused` for a wrong token or version."""
         failures = []
         for address in addresses:
             try:
@@ -151,7 +151,7 @@ class LauncherConnection:
         self._closed.set()
 
     def _drop_in_child(self) -> None:
-        """A forked loader process that kept the socket open would hide this worker's death."""
+        """Close a forked loader's copy of the socket, which would hide this worker's death."""
         fd, self._fd, self._stream = self._fd, None, None
         if fd is not None:
             null = os.open(os.devnull, os.O_RDONLY)

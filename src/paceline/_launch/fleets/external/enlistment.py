@@ -71,7 +71,7 @@ class Enlistment:
             self._connection.leave(WorkerExit(self._placement.rank, self._pid, *_exit_for(error)))
 
     def _register(self, timeout_s: float) -> m.Admit:
-        """A launcher that outlived the last attempt takes rank 0 back. Else rank 0 starts one."""
+        """Find the launcher. Rank 0 starts one, unless one has outlived the last attempt."""
         own, deadline = self._placement, time.monotonic() + timeout_s
         request = m.Register(own.rank, self._pid, own.job, own.size, own.node)
         who = f"rank {own.rank} on {own.node_name}"
@@ -167,7 +167,7 @@ class Enlistment:
     def _excepthook(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        """Our own errors end the process as they end `paceline run`: one line, and a status."""
+        """Report an exit. Our own errors end the process as they end `paceline run`."""
         if not isinstance(error, UsageError | RunFailed) or os.getpid() != self._pid:
             self._former_excepthook(kind, error, trace)
             self.leave(error)
@@ -217,7 +217,7 @@ class _TorchrunStore:
 
 @functools.cache
 def _connect(placement: Placement, timeout_s: float) -> TCPStore:
-    """With no world size, it is not counted among the clients that `init_process_group` awaits."""
+    """Connect with no world size, so that `init_process_group` does not count this client."""
     assert placement.store_port is not None
     return TCPStore(
         placement.first_node,

@@ -1,6 +1,6 @@
 """Runs the agent on a host that was reached over ssh. It never outlives that ssh.
 
-Its one argument is the host's name. Messages travel on its standard input and output.
+Its first argument is the host's name. Messages travel on its standard input and output.
 """
 
 import contextlib
@@ -86,18 +86,14 @@ def _serve(agent: Agent, reports: IO[bytes]) -> None:
 
 
 def main() -> None:
-    reports = shell.greet()
-    with contextlib.ExitStack() as stack, contextlib.suppress(EOFError):
+    with shell.module_main() as reports:
         assignment = pipe.read(sys.stdin.buffer, m.Assignment)
-        if tunnel := assignment.coordinator.tunnel:
-            stack.callback(Path(tunnel).unlink, missing_ok=True)
         if assignment.replaces:
             _stop_former(assignment.replaces)
         if isinstance(prepared := _prepare(assignment), Agent):
             _serve(prepared, reports)
         else:
             pipe.write(reports, prepared)
-    os._exit(0)  # A thread is blocked on standard input, which would trip an orderly exit.
 
 
 if __name__ == "__main__":

@@ -47,13 +47,20 @@ class HostError(PacelineError):
         self.problem, self.fix, self.key = problem, fix, key
 
 
-def greet() -> IO[bytes]:
-    """Tell the other end that the module has started, and return the pipe for its messages."""
-    reports = os.fdopen(os.dup(1), "wb")
+@contextlib.contextmanager
+def module_main() -> Iterator[IO[bytes]]:
+    """On the host: greet the other end, yield the pipe to it, and exit when the block ends."""
+    messages = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A stray print must not get in among them.
-    reports.write(f"\n{_MARK}HERE {VERSION}\n".encode())
-    reports.flush()
-    return reports
+    try:
+        messages.write(f"\n{_MARK}HERE {VERSION}\n".encode())
+        messages.flush()
+        with contextlib.suppress(EOFError):
+            yield messages
+    finally:
+        for tunnel in sys.argv[2:]:
+            Path(tunnel).unlink(missing_ok=True)
+    os._exit(0)  # A thread may be blocked on standard input, or stuck in a driver.
 
 
 def is_local(host: Host) -> bool:
@@ -92,7 +99,7 @@ def ssh_command(host: Host, forward: tuple[str, int] | None = None) -> list[str]
 
 
 class Shell:
-    """One ssh session, which runs one of our modules with the host's name as its argument."""
+    """One ssh session, which runs one of our modules with the host's name as an argument."""
 
     def __init__(self, cluster: Cluster, index: int, children: Children, port: int) -> None:
         """`port` is the coordinator's, here."""
@@ -242,7 +249,7 @@ def pythons(host: Host) -> list[str]:
 
 def _script(host: Host, env: dict[str, str], module: str, tunnel: str | None) -> str:
     """The shell script: one compound command, so that sh reads all before it runs any."""
-    arguments = shlex.join(["-P", "-m", module, host.host])
+    arguments = shlex.join(["-P", "-m", module, host.host, *([tunnel] if tunnel else [])])
     lines = []
     if tunnel:
         lines.append(f"test -S {tunnel} || {{ echo; echo {_MARK}NO-TUNNEL; exit 2; }}")
