@@ -21,7 +21,7 @@ from paceline._protocol.job import DataSpec, Job, TrainingSpec
 from paceline._protocol.progress import START, Progress, opening, training
 from paceline._protocol.sums import Sum
 from paceline._protocol.telemetry import Resources
-from paceline._transport.frames import Channel
+from paceline._transport.wire.frames import Channel
 
 SIZES = (125, 250, 500, 1000)
 BATCH_SIZE = 32
@@ -56,12 +56,12 @@ class Cohort:
             steps = min(window.steps, round((window.deadline_s or 1) / step_s))
             trained, _ = spans.cut(window.lease, steps * BATCH_SIZE)
             sums = {"loss": Sum(1.0, steps * BATCH_SIZE)}
-            work = m.WindowReport(
+            report = m.WindowReport(
                 trained=trained, steps=steps, busy_s=steps * step_s, step_s=step_s, sums=sums
             )
-            self._replies.append((rank, m.Arrival(awaits=training(0), work=work)))
+            self._replies.append((rank, m.Arrival(awaits=training(0), report=report)))
         for _ in range(10):
-            self._now += max(reply.work.busy_s for _, reply in self._replies) / 10
+            self._now += max(reply.report.busy_s for _, reply in self._replies) / 10
             self._handle(e.Tick())
         self._answer()
 

@@ -22,7 +22,7 @@ from paceline._monitor.recorder import Recorder
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
-from support.stories import simulated_run  # noqa: E402
+from support.simulated_records import simulated_run  # noqa: E402
 
 MEASURED_S = 60
 WORKERS, RECORDS = 64, 1_000_000
@@ -68,7 +68,7 @@ def scale(folder):
                 memory.append(psutil.Process().memory_info().rss // 2**20)
             recorder.add(record)
         recorder.close()
-    assert not list(recorder.troubles())
+    assert not list(recorder.take_alerts())
     written = (folder / "report.html").stat().st_size
     began = time.perf_counter()
     subprocess.run([sys.executable, "-m", "paceline", "report", folder], check=True)

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from paceline._api.fit import fit
     from paceline._api.monitor import Monitor
     from paceline._api.run import Run
+    from paceline._api.trend import Trend
     from paceline._launch.api import launch
     from paceline._launch.cluster.spec import Cluster, Coordinator, Host, Ssh
-    from paceline._monitor.summary.trend import Trend
 
 del TYPE_CHECKING
 
@@ -42,7 +42,7 @@ _HOMES = {
     "fit": "_api.fit",
     "Monitor": "_api.monitor",
     "Run": "_api.run",
-    "Trend": "_monitor.summary.trend",
+    "Trend": "_api.trend",
 }
 
 

@@ -25,7 +25,7 @@ from support.jobs import wait_for
 
 
 def points(folder, name="loss"):
-    curves = LogReader(Path(folder)).story().charts.curves["run"]["metric"]
+    curves = LogReader(Path(folder)).summary().charts.curves["run"]["metric"]
     return [(bucket.x, bucket.mean) for bucket in curves[name].buckets]
 
 
@@ -98,7 +98,7 @@ def test_a_resume_goes_on_without_overlap():
         train(monitor, [5, 4, 3])
         monitor.log(loss=99)
         raise ZeroDivisionError
-    assert "ZeroDivisionError" in LogReader(Path("run")).story().ended.reason
+    assert "ZeroDivisionError" in LogReader(Path("run")).summary().ended.reason
     with pytest.raises(paceline.UsageError, match="already holds a run"):
         paceline.Monitor(dir="run")
 
@@ -224,7 +224,7 @@ def test_run_offers_the_same(capsys):
                 run.log(loss=loss, seen=len(x))
             assert run.evaluate(lambda _, x: {"seen": len(x)}, torch.ones(7, 1)) == {"seen": 7}
 
-    summary = LogReader(Path("run")).story()
+    summary = LogReader(Path("run")).summary()
     assert run.history[0]["seen"] == 200 and run.history[0]["act/absmax"] > 0
     assert run.trend("loss").improving and len(points("run")) > 2
     assert summary.metadata.items() >= {"lr": "0.01", "data.name": "noise"}.items()
@@ -243,7 +243,7 @@ def test_a_wait_for_data_shows_while_it_lasts_and_is_counted_once(monkeypatch):
 
     timer.fetching_since, timer.fetched_s, now[0] = None, 3.0, 6.0
     for activity in ["peers", "exchange"] * 100:
-        timer.turn_to(activity)
+        timer.switch_to(activity)
         now[0] += 0.001
     first, *rest = timer.take()
     assert first == {"training": 2.0, "data": 1.0} and len(rest) <= 5
@@ -305,7 +305,7 @@ def test_too_much_metadata_is_a_warning():
             monitor.set_metadata({"lr": 1, "labels": dict(enumerate(range(2000)))})
         monitor.set_metadata({"lr": 2})
 
-    metadata = LogReader(Path("run")).story().metadata
+    metadata = LogReader(Path("run")).summary().metadata
     assert len(metadata) == 1000 and metadata["lr"] == "2"
 
 
@@ -316,7 +316,7 @@ def test_an_interrupt_is_told_from_a_failure(error, status):
     with pytest.raises(type(error)), paceline.Monitor(dir="run"):
         raise error
 
-    assert LogReader(Path("run")).story().ended.status == status
+    assert LogReader(Path("run")).summary().ended.status == status
 
 
 def test_the_report_is_written_when_no_thread_can_start(monkeypatch):

@@ -14,7 +14,7 @@ from msgspec import inspect as types
 import paceline
 from paceline._checkpoint.formats import Manifest
 from paceline._cli.app import app
-from paceline._monitor.sinks.log import Recap
+from paceline._monitor.sinks.log import Snapshot
 from paceline._monitor.summary.status import Status
 from paceline._protocol.records import Record
 from paceline._protocol.settings import Settings
@@ -27,7 +27,7 @@ def surface():
     lines = [line for name in paceline.__all__ for line in _member(name, getattr(paceline, name))]
     lines += _commands()
     roots = {"setting": Settings, "status": Status, "checkpoint": Manifest}
-    for name, root in (roots | {"record": Record | Recap}).items():
+    for name, root in (roots | {"record": Record | Snapshot}).items():
         lines += _fields(name, types.type_info(root))
     return set(lines)
 

@@ -44,7 +44,7 @@ def take(feed, count):
 def test_prefetching_carries_over_and_a_revoked_tail_is_never_served():
     data = Counted()
     feed = feed_of(data, 2, num_workers=1, prefetch_factor=3)
-    feed.begin(0, 0, 0)
+    feed.begin_pass(0, 0, 0)
     feed.plan([(0, 20)])
     assert take(feed, 2) == [0, 1, 2, 3]
     feed.plan([(4, 10), (96, 100)])
@@ -66,10 +66,10 @@ def test_loader_processes_start_anew_each_epoch_unless_persistent(persistent):
     seen = []
     for epoch in range(2):
         data.offset = 1000 * epoch
-        feed.begin(epoch, 0, epoch)
+        feed.begin_pass(epoch, 0, epoch)
         feed.plan([(7 + epoch, 9 + epoch)])
         seen += take(feed, 1)
-        feed.rest()
+        feed.end_pass()
     feed.close()
 
     assert seen == [7, 8 if persistent else 1008]

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from paceline._run_folder.folder import find_endpoint
-from paceline._transport import frames
+from paceline._transport.wire import frames
 
 from support.checks import assert_exactly_once
 

@@ -12,7 +12,7 @@ from paceline._monitor.recorder import Recorder
 from paceline._monitor.sinks import dashboard
 from paceline._protocol import records as r
 
-from support.stories import simulated_run
+from support.simulated_records import simulated_run
 
 
 @pytest.fixture

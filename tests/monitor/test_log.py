@@ -19,7 +19,7 @@ from paceline._monitor.sinks.log import LogReader, RecordLog
 from paceline._protocol import records as r
 
 from support.cli import paceline_command
-from support.stories import simulated_run
+from support.simulated_records import simulated_run
 
 FORMATS = Path(__file__).parent.parent / "formats" / "records-1"
 
@@ -42,14 +42,14 @@ def test_the_log_is_strict_json_and_bounded_and_loses_no_epoch(tmp_path, monkeyp
         recorder.add(r.Epoch(epoch=epoch, duration_s=1, metrics={"x": math.nan}, samples=1))
     recorder.close()
 
-    assert not list(recorder.troubles())
+    assert not list(recorder.take_alerts())
     files = sorted(tmp_path.glob("records*"))
     assert [file.name for file in files] == ["records.1.jsonl", "records.jsonl"]
     for file in files:
         lines = file.read_text().splitlines()
         first, *_ = (json.loads(line, parse_constant=pytest.fail) for line in lines)
         assert first == {"type": "format", "version": 1} and file.stat().st_size < 25_000
-    summary = LogReader(tmp_path).story()
+    summary = LogReader(tmp_path).summary()
     assert [epoch.epoch for epoch in summary.epochs] == list(range(20))
     assert math.isnan(summary.epochs[0].metrics["x"]) and len(summary.metadata) == 2
 
@@ -63,7 +63,7 @@ def test_logs_of_format_1_open_whole(name, epochs, step, capsys):
     status = json.loads(out)
     assert (status["phase"], status["epoch"], status["step"]) == ("completed", epochs, step)
     assert len(status["members"]) == 2 and err == ""
-    assert len(LogReader(Path("run")).story().epochs) == epochs
+    assert len(LogReader(Path("run")).summary().epochs) == epochs
     assert paceline_command("report", "run") == 0
 
 
@@ -81,17 +81,17 @@ def test_a_crashed_run_with_a_torn_line_gives_its_report_and_status(tmp_path, ca
 
     write(tmp_path / "run", [(0, r.Note("whole"))])
     reader = LogReader(tmp_path / "run")
-    assert reader.story().notices[-1].text == "whole"
-    assert reader.complaints == [f"{path}:301: this line could not be read; all others were"]
+    assert reader.summary().notices[-1].text == "whole"
+    assert reader.warnings == [f"{path}:301: this line could not be read; all others were"]
 
 
 def test_a_log_that_an_editor_has_saved_reads_the_same(tmp_path):
     path = write(tmp_path, simulated_run(2, 12))
-    clean = LogReader(tmp_path).story()
+    clean = LogReader(tmp_path).summary()
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
 
     reader = LogReader(tmp_path)
-    assert reader.story() == clean and not reader.complaints
+    assert reader.summary() == clean and not reader.warnings
 
 
 @given(st.data())
@@ -104,7 +104,7 @@ def test_a_damaged_line_costs_only_itself(tmp_path_factory, data):
     path.write_bytes(b"".join(lines))
 
     reader = LogReader(path.parent)
-    assert len(list(reader.records())) == len(lines) - 2 and reader.complaints
+    assert len(list(reader.records())) == len(lines) - 2 and reader.warnings
 
 
 def test_bad_folders_and_paths_are_named(tmp_path, capsys):
@@ -167,8 +167,8 @@ def test_what_a_full_disk_kept_from_the_log_is_added_when_there_is_room(tmp_path
             recorder.add(r.Epoch(epoch=epoch, duration_s=1, metrics={}, samples=1))
     recorder.close()
 
-    assert len(list(recorder.troubles())) == 1
-    assert [epoch.epoch for epoch in LogReader(tmp_path).story().epochs] == list(range(5))
+    assert len(list(recorder.take_alerts())) == 1
+    assert [epoch.epoch for epoch in LogReader(tmp_path).summary().epochs] == list(range(5))
 
 
 def test_closing_while_the_summary_is_in_use_does_not_hang(tmp_path, monkeypatch):
@@ -178,5 +178,5 @@ def test_closing_while_the_summary_is_in_use_does_not_hang(tmp_path, monkeypatch
         recorder.add(r.Ended(130, "interrupted by SIGINT"))
         recorder.close()
 
-    assert "try `paceline report`" in next(recorder.troubles()).text
-    assert LogReader(tmp_path).story().ended.status == 130
+    assert "try `paceline report`" in next(recorder.take_alerts()).text
+    assert LogReader(tmp_path).summary().ended.status == 130

@@ -51,7 +51,7 @@ def test_a_monitor_in_a_worker_reports_through_a_coordinator_that_is_replaced(jo
     jobs.touch("go")
     job.finish()
 
-    summary = LogReader(job.folder).story()
+    summary = LogReader(job.folder).summary()
     curves = [summary.charts.curves[f"rank:{rank}"]["metric"]["rank"].buckets for rank in (0, 1)]
     assert [{bucket.mean for bucket in curve} for curve in curves] == [{0}, {1}]
     assert len(job.records("metadata", values={"note": "hello"})) == 1
@@ -130,7 +130,7 @@ def test_under_torchrun_only_rank_0_prints_serves_and_saves(jobs):
     assert job.out.count("rank=0.0000") == job.out.count("act/mean=") == 2
     assert [path.name for path in jobs.home.glob("table-*")] == ["table-0.csv"]
     (folder,) = jobs.home.glob("runs/*")
-    assert LogReader(folder).story().model and (folder / "report.html").exists()
+    assert LogReader(folder).summary().model and (folder / "report.html").exists()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -153,7 +153,7 @@ def test_gpu_figures_are_the_workers_own_and_monitoring_starts_no_cuda(jobs):
 
     script = jobs.script("train_cells(2000, 1)")
     job = jobs.paceline("run", "--devices", "cuda:0,cpu", "--dir", "run", script).finish()
-    on_gpu, on_cpu = (LogReader(job.folder).story().workers.by_rank[rank] for rank in (0, 1))
+    on_gpu, on_cpu = (LogReader(job.folder).summary().workers.by_rank[rank] for rank in (0, 1))
     assert on_gpu.hardware.driver and on_gpu.resources.vram_alloc > 0
     assert on_gpu.resources.gpu_pct is not None and on_gpu.resources.vram_spill == 0
     assert on_cpu.hardware.gpu is on_cpu.resources.gpu_pct is on_cpu.resources.vram_alloc is None

@@ -18,7 +18,7 @@ from paceline._protocol.messages import Worker
 from paceline._protocol.sums import Sum, add_sums, rolled_up
 from paceline._protocol.telemetry import Resources, roll_up
 
-from support.stories import simulated_run, summary_of
+from support.simulated_records import simulated_run, summary_of
 
 
 def a_round(step, steps, loss, epoch=0, shares=()):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from paceline._monitor import words
+from paceline._monitor import formatting
 from paceline._monitor.sinks.screen import screen
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._monitor.summary.progress import ProgressEstimator
@@ -41,14 +41,14 @@ def test_the_terminal_gives_eta_shares_and_idle_time(capsys):
     [(0.0123, "12ms"), (0.9999, "1.0s"), (59.99, "1m 00s"), (3599.9, "1h 00m"), (9e5, "250h 00m")],
 )
 def test_durations(seconds, text):
-    assert words.duration(seconds) == text
+    assert formatting.duration(seconds) == text
 
 
 def test_gpu_figures_follow_the_epoch_where_they_are_known():
     used = Resources(gpu_pct=81.6, vram_alloc=7 * 2**30, vram_total=6 * 2**30, vram_spill=2**30)
     epoch = r.Epoch(epoch=0, duration_s=2, metrics={}, samples=1, resources=used)
 
-    line = words.epoch_line(epoch, 1, None, "sample")
+    line = formatting.epoch_line(epoch, 1, None, "sample")
 
     assert line == "epoch 1/1  [2.0s]  VRAM 7.0/6.0 GiB (1.0 spilled)  GPU 82%"
 

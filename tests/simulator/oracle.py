@@ -63,7 +63,9 @@ class Oracle:
         )
         ended = progress.stage in ("closing", "done") and not progress.pass_continues
         # A late worker's request to stop may be heard only in a later epoch.
-        stopped = (self.stopped and progress.cut) or run_length.at_max_steps(self.job, progress)
+        stopped = (self.stopped and progress.unfinished) or run_length.at_max_steps(
+            self.job, progress
+        )
         for data_pass in range(progress.data_pass + (ended and not stopped)):
             whole = model.samples.get(data_pass, 0) == (1 << sum(self.lengths)) - 1
             assert whole or data_pass in self.cut_short, f"pass {data_pass} lost samples"

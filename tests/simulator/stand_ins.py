@@ -76,19 +76,19 @@ class SimFeed:
     """A batch is its own positions. A shard's end is found only by reading up to it."""
 
     can_get_ahead = False
-    begin = rest = _nothing
+    begin_pass = end_pass = _nothing
 
     def __init__(self, batch_size, shards):
         self._batch_size, self._shards = batch_size, shards
 
-    def plan(self, lease, settled):
-        self._left, self._void = lease, ()
+    def plan(self, lease, committed):
+        self._left, self._empty = lease, ()
         for at, (start, end) in enumerate(lease if self._shards else ()):
             shard = start // spans.STRIDE
             last = shard * spans.STRIDE + self._shards[shard]
             if last < end:
                 self._left = lease[:at] + ((start, last),) * (start < last)
-                self._void = ((last, (shard + 1) * spans.STRIDE),)
+                self._empty = ((last, (shard + 1) * spans.STRIDE),)
                 break
 
     def has_more(self):
@@ -98,8 +98,8 @@ class SimFeed:
         batch, self._left = spans.cut(self._left, self._batch_size)
         return batch, spans.size(batch), spans.size(batch)
 
-    def findings(self):
-        return () if self._left else self._void, {}
+    def observations(self):
+        return () if self._left else self._empty, {}
 
 
 class SimExchanger:
@@ -183,7 +183,7 @@ class SimInbox(Inbox):
 
 
 def idle_timer():
-    return SimpleNamespace(turn_to=_nothing, fetched_s=0.0, fetching_since=None)
+    return SimpleNamespace(switch_to=_nothing, fetched_s=0.0, fetching_since=None)
 
 
 NO_QUEUED_STEPS = SimpleNamespace(add=lambda most: 0, wait=_nothing)

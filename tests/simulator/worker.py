@@ -99,8 +99,8 @@ class SimWorker:
         return m.Hello(self.identity, self.job, self._state, self.script.lookahead, route=route)
 
     def send(self, message):
-        if isinstance(message, m.Arrival) and message.work:
-            self.windows.append((self.epoch, message.work.steps, message.work.busy_s))
+        if isinstance(message, m.Arrival) and message.report:
+            self.windows.append((self.epoch, message.report.steps, message.report.busy_s))
         self._state = session_state.after(self._state, message)
         self.world.upload(self, message)
 
@@ -182,7 +182,7 @@ class SimWorker:
 
     def _train(self, batch):
         script, oracle, progress = self.script, self.world.oracle, self.progress
-        assert progress.place == training(self.epoch), "a batch of another epoch"
+        assert progress.sync_point == training(self.epoch), "a batch of another epoch"
         self.module = self.module.trained_on(progress.data_pass, oracle.bits(batch.data))
         self._context.meter.samples += batch.samples
         if not batch.should_step:

@@ -167,7 +167,7 @@ class Job:
         return entered[-1]["pid"]
 
     def coordinators(self):
-        return [p for p in self.processes() if "paceline._transport.server" in _command(p)]
+        return [p for p in self.processes() if "paceline._transport.control.server" in _command(p)]
 
     def processes(self):
         def is_ours(process):

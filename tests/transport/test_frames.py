@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from paceline._protocol import messages as m
 from paceline._protocol.errors import PeerError
-from paceline._transport import frames
+from paceline._transport.wire import frames
 
 SECRET = bytes(range(32))
 

@@ -20,12 +20,18 @@ from paceline._protocol.configs import Address, Endpoint
 from paceline._protocol.errors import RunFailed
 from paceline._protocol.messages import Group
 from paceline._run_folder import checkpoints
-from paceline._transport import dial, frames, streams, tls
 from paceline._transport.checkpoint_client import CheckpointClient
 from paceline._transport.checkpoint_server import CheckpointServer
 from paceline._transport.gateway import Gateway
 from paceline._transport.relay import Relay
-from paceline._transport.streams import Background, Porter, Stream, splice, stream_on
+from paceline._transport.wire import dial, frames, streams, tls
+from paceline._transport.wire.streams import (
+    Acceptor,
+    EventLoopThread,
+    Stream,
+    accepted_stream,
+    splice,
+)
 
 SECRET = b"the secret of this run"
 CHECKPOINT = Path(__file__).parent.parent / "formats/1/checkpoints/000000005-epoch"
@@ -181,22 +187,22 @@ def test_the_hub_never_holds_a_whole_tensor(head):
 def test_a_checkpoint_goes_there_and_back_and_a_damaged_one_is_not_kept(head, tmp_path):
     client = CheckpointClient(head.relay().endpoint({}), 60)
     for round_ in (5, 6, 7):
-        client.deposit(CHECKPOINT, round_, "epoch", keep=2)
-    listed = client.lookup("run")
+        client.upload(CHECKPOINT, round_, "epoch", keep=2)
+    listed = client.list_checkpoints("run")
     assert [Path(path).name for path in listed.checkpoints] == [
         "000000007-epoch",
         "000000006-epoch",
     ]
 
     (back := tmp_path / "back").mkdir()
-    client.fetch(listed.checkpoints[0], back)
+    client.download(listed.checkpoints[0], back)
     assert all((back / n).read_bytes() == (CHECKPOINT / n).read_bytes() for n in checkpoints.FILES)
     (back / checkpoints.MODEL).write_bytes(b"rot")
     with pytest.raises(OSError, match="does not match its checksum"):
-        client.deposit(back, 8, "epoch", keep=2)
+        client.upload(back, 8, "epoch", keep=2)
     assert len(list((tmp_path / "run/checkpoints").iterdir())) == 2
     with pytest.raises(checkpoints.Damaged, match="No such file"):
-        client.fetch(str(tmp_path), back)
+        client.download(str(tmp_path), back)
 
 
 def test_a_wrong_token_and_a_replayed_handshake_are_refused(head):
@@ -236,7 +242,7 @@ def test_a_closed_stream_sends_the_rest_and_then_ends_quietly():
     async def close_with_bytes_unsent():
         loop, errors = asyncio.get_running_loop(), []
         loop.set_exception_handler(lambda _, context: errors.append(context))
-        ours, theirs = [await stream_on(sock) for sock in socket.socketpair()]
+        ours, theirs = [await accepted_stream(sock) for sock in socket.socketpair()]
         ours.writer.write(bytes(2**20))
         ours.close(linger_s=1.0)
         received = await theirs.reader.read()
@@ -260,7 +266,7 @@ def test_a_proxy_with_a_certificate_of_its_own_gets_no_link_through(head):
     reached = threading.Event()
 
     async def pass_on(sock):
-        with contextlib.closing(await stream_on(sock, ssl=context)) as near:
+        with contextlib.closing(await accepted_stream(sock, ssl=context)) as near:
             address, client = head.address, tls.client_context()
             far = Stream(*await asyncio.open_connection(address.host, address.port, ssl=client))
             reached.set()
@@ -268,8 +274,8 @@ def test_a_proxy_with_a_certificate_of_its_own_gets_no_link_through(head):
                 await splice(near, far)
 
     listener = socket.create_server(("127.0.0.1", 0))
-    with listener, contextlib.closing(Background("proxy")) as background:
-        background.start(Porter().accept(listener, pass_on))
+    with listener, contextlib.closing(EventLoopThread("proxy")) as background:
+        background.start(Acceptor().accept(listener, pass_on))
         with pytest.raises(RunFailed, match="wrong secret"):
             head.relay(Address(*listener.getsockname()))
 

@@ -60,9 +60,9 @@ def test_a_cohort_ends_with_one_trained_model(jobs, devices, backend, victim):
 
 def test_auto_falls_back_to_gloo_when_nccl_cannot_start(jobs):
     script = jobs.script("""
-        from paceline._training import seat
+        from paceline import _device
 
-        seat.nccl_identity = lambda device: f"a GPU that rank {RANK} does not have"
+        _device.nccl_identity = lambda device: f"a GPU that rank {RANK} does not have"
         train_cells(100)
     """)
     job = jobs.run(2, script).finish()

@@ -224,7 +224,7 @@ def test_a_lost_coordinator_is_replaced(jobs, signum):
 def test_the_coordinator_dies_when_a_commit_has_reached_only_one_worker(jobs):
     (jobs.home / "sitecustomize.py").write_text("""if True:
         import os, pathlib, sys
-        if "paceline._transport.server" in sys.orig_argv:
+        if "paceline._transport.control.server" in sys.orig_argv:
             import asyncio.selector_events as events
             write = events._SelectorSocketTransport.write
 

@@ -90,7 +90,7 @@ def fit(
     stepper.bind(model, runtime.replica.optimizers.all, run.device, runtime.job.spec.accumulate)
     if validation is not None:
         if not isinstance(validation, DataLoader):
-            validation = runtime.source.loader_like_it(validation)
+            validation = runtime.source.loader_for(validation)
         validation_source(validation, runtime.source)  # So a mistake in it does not cost an epoch.
     if not model.training:
         model.train()

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from paceline._api import arguments
 from paceline._api.monitoring import Monitoring, merged
-from paceline._api.plain_loop.forwarder import Forwarder
+from paceline._api.plain_loop.forwarding import ForwardingMonitor
 from paceline._api.plain_loop.standalone import StandaloneMonitor
 from paceline._monitor.sinks import exports
 from paceline._monitor.sinks.notebook import NotebookView
@@ -76,9 +76,9 @@ class Monitor(Monitoring):
         self._lock = threading.RLock()
         self._summary = summary
         self._notebook = NotebookView(self._page)
-        self._target: StandaloneMonitor | Forwarder
+        self._target: StandaloneMonitor | ForwardingMonitor
         if environment.is_launched():
-            self._target = Forwarder(self._rollups)
+            self._target = ForwardingMonitor(self._rollups)
             self._describe(Describe(dashboard=dashboard))
         else:
             self._target = StandaloneMonitor(
@@ -86,7 +86,7 @@ class Monitor(Monitoring):
             )
             if folder and resume:
                 self._target.resume(folder, first_epoch)
-            if save and self._target.speaks:
+            if save and self._target.is_primary:
                 self._target.claim(folder, resume=resume)
             self._target.start(epochs, steps_per_epoch, first_epoch, dashboard)
         atexit.register(self._close_at_exit)
@@ -147,9 +147,9 @@ class Monitor(Monitoring):
         return self._notebook.html()
 
     def _page(self) -> str | None:
-        if not (isinstance(self._target, StandaloneMonitor) and self._target.speaks):
+        if not (isinstance(self._target, StandaloneMonitor) and self._target.is_primary):
             return None
-        with self._target.story() as summary:
+        with self._target.summary() as summary:
             return "".join(exports.report(summary, live=True))
 
     def _describe(self, description: Describe) -> None:
@@ -166,10 +166,10 @@ class Monitor(Monitoring):
         """Write an export. A failure is only a warning, so that it does not end the training."""
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"the path is a {type(path).__name__}, but must be text or a Path")
-        if not (self._target.speaks and self._in_own_process()):
+        if not (self._target.is_primary and self._in_own_process()):
             return
         try:
-            with self._target.story() as summary:
+            with self._target.summary() as summary:
                 pieces = list(render(summary))
             exports.save(path, pieces)
         except (UsageError, OSError) as error:

@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args
 
 from torch import nn
 
+from paceline._api.trend import Trend, trend_of
 from paceline._monitor.model_view.observer import Observer
-from paceline._monitor.summary.trend import Trend, trend_of
 from paceline._protocol.errors import UsageError
 from paceline._protocol.messages import Describe
 from paceline._protocol.sums import Rollup

@@ -98,7 +98,7 @@ def snapshot(
 def write(snapshot: Snapshot, folder: Path, keep: int) -> Path:
     """The checkpoint appears whole or not at all. Raises `OSError`."""
     round_, reason = snapshot.manifest.progress.round, snapshot.manifest.reason
-    with checkpoints.drafting(folder, round_, reason) as draft:
+    with checkpoints.draft_folder(folder, round_, reason) as draft:
         write_files(snapshot, draft)
         return checkpoints.publish(draft, round_, reason, keep)
 

@@ -109,10 +109,12 @@ def _check_same_job(job: Job, manifest: formats.Manifest, path: Path) -> None:
 
 def _reopened(saved: Progress, job: Job) -> Progress:
     """A stopped run goes on where it was. One that ended does so if it is now to be longer."""
-    progress = replace(saved, commit=0, primary=0, ranks=0, failures=0, stopped=False, cut=False)
+    progress = replace(
+        saved, commit=0, primary=0, ranks=0, failures=0, stopped=False, unfinished=False
+    )
     if run_length.at_max_steps(job, saved) and saved.stage != "training":
-        return replace(progress, stopped=True, cut=saved.cut)
-    if saved.cut:
+        return replace(progress, stopped=True, unfinished=saved.unfinished)
+    if saved.unfinished:
         return replace(progress, stage="training")
     if saved.stage == "done" and run_length.has_another_epoch(job, saved):
         return replace(progress.next_epoch(), epoch_s=0.0)

@@ -52,17 +52,17 @@ class RemoteStorage:
         if not asked and not resume:
             return None
         with _needed("look for the run folder"):
-            return self._client.lookup(asked).folder
+            return self._client.list_checkpoints(asked).folder
 
     def checkpoints(self, folder: str) -> list[Path]:
         with _needed(f"list the checkpoints in {folder}"):
-            return list(map(Path, self._client.lookup(folder).checkpoints))
+            return list(map(Path, self._client.list_checkpoints(folder).checkpoints))
 
     @contextlib.contextmanager
     def local_copy(self, path: Path) -> Iterator[Path]:
         with self._scratch() as scratch:
             with _needed(f"fetch the checkpoint {path}"):
-                self._client.fetch(str(path), Path(scratch))
+                self._client.download(str(path), Path(scratch))
             yield Path(scratch)
 
     def write(self, snapshot: formats.Snapshot, folder: Path, keep: int) -> None:
@@ -73,7 +73,7 @@ class RemoteStorage:
             except OSError as error:
                 why = f"{error.strerror or error}, in {scratch} on the way there (see TMPDIR)"
                 raise OSError(why) from None
-            self._client.deposit(Path(scratch), manifest.progress.round, manifest.reason, keep)
+            self._client.upload(Path(scratch), manifest.progress.round, manifest.reason, keep)
 
     def rescue_folder(self, folder: Path) -> Path:
         return self._home / "runs" / f"{folder.name}-rescued"

@@ -24,7 +24,7 @@ from paceline._launch.join import join as join_run
 from paceline._launch.network import parse_address
 from paceline._launch.request import Launch
 from paceline._launch.script import lookup
-from paceline._monitor import words
+from paceline._monitor import formatting
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol.configs import Address
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, RunFailed, UsageError
@@ -153,7 +153,7 @@ def run(
         )
     placement += ["--listen", listen] if listen else []
     if dry_run:
-        Terminal().say("\n".join(map(words.printable, plan(launch, ray, workers))))
+        Terminal().say("\n".join(map(formatting.printable, plan(launch, ray, workers))))
         return
     terminal = Terminal("quiet" if quiet else "verbose" if verbose else "normal")
     outcome = driver.run(launch, ray, workers, terminal) if ray else launcher.run(launch, terminal)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from paceline._launch.join import address_in, connect
-from paceline._monitor import words
+from paceline._monitor import formatting
 from paceline._monitor.sinks import exports
 from paceline._monitor.sinks.log import NEWER, LogReader
 from paceline._monitor.sinks.screen import screen
@@ -92,10 +92,10 @@ def _read(folder: Path) -> tuple[LogReader, Summary]:
                 f"{folder} is not a run's folder: it has no {NEWER}; give the one that the run "
                 "printed, such as runs/train-20260101-120000"
             )
-        summary = reader.story()
+        summary = reader.summary()
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
-    for text in reader.complaints:
+    for text in reader.warnings:
         Terminal().warn(f"warning: {text}")
     summary.folder = str(folder.resolve())  # It may have been moved or renamed.
     return reader, summary
@@ -107,20 +107,22 @@ def _lines(found: Status) -> list[str]:
     done.append(f"step {found.step:,}")
     if found.progress is not None:
         done.append(f"{found.progress:.0%}")
-    done.append(f"{words.duration(found.elapsed_s)} so far")
+    done.append(f"{formatting.duration(found.elapsed_s)} so far")
     if found.eta_s is not None:
-        done.append(f"ETA {words.duration(found.eta_s)}")
+        done.append(f"ETA {formatting.duration(found.eta_s)}")
     lines = [
         f"{found.name}: {found.phase}{f' ({why})' if why else ''}",
         ", ".join(done),
-        "  ".join(words.metrics(found.metrics)),
+        "  ".join(formatting.metrics(found.metrics)),
         found.bottleneck,
     ]
-    rows = [("rank", "host", "device", "state", f"{words.plural(found.unit)}/s", "share", "idle")]
+    rows = [
+        ("rank", "host", "device", "state", f"{formatting.plural(found.unit)}/s", "share", "idle")
+    ]
     rows += [
         (
             str(member.rank),
-            words.printable(member.host),
+            formatting.printable(member.host),
             member.device,
             member.state,
             "" if member.speed is None else f"{member.speed:,.1f}",
@@ -131,4 +133,4 @@ def _lines(found: Status) -> list[str]:
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return [words.printable(line) for line in lines if line]
+    return [formatting.printable(line) for line in lines if line]

@@ -116,7 +116,7 @@ class Barriers:
         if progress.stage == "done":
             return progress
         if progress.stage == "opening" and stop:
-            return replace(progress, stage="done", stopped=True, cut=True)
+            return replace(progress, stage="done", stopped=True, unfinished=True)
         if progress.stage == "opening":
             return replace(progress, stage="training")
         if stop or not run_length.has_another_epoch(self._run.job, progress):

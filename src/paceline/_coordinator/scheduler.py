@@ -42,7 +42,7 @@ class Scheduler:
         if not self._run.exchanges.running and not self.ending and self._release(member):
             return
         has_news = arrival.stop or arrival.save or arrival.left_epoch is not None
-        if has_news or member.leave_signal or arrival.work is None or not member.current:
+        if has_news or member.leave_signal or arrival.report is None or not member.current:
             self.policy.request_commit()
 
     def rejoined(self, member: Member, arrival: Arrival | None) -> None:
@@ -112,10 +112,10 @@ class Scheduler:
     def _release(self, member: Member) -> bool:
         """Let a member go on with its script, if the cohort has got to where it waits."""
         roster, progress, arrival = self._roster, self._run.commits.progress, member.arrival
-        if arrival is None or arrival.awaits > progress.place:
+        if arrival is None or arrival.awaits > progress.sync_point:
             return False
         if not catch_up.can_wait(self._run, member):
-            if progress.stage == "training" and arrival.awaits == progress.place:
+            if progress.stage == "training" and arrival.awaits == progress.sync_point:
                 return False
             # What follows an epoch cannot be undone, so it waits until no rewind can come.
             too_soon = roster.primary_behind and progress.stage in ("closing", "done")
@@ -133,7 +133,7 @@ class Scheduler:
     def _advance_stage(self) -> bool:
         roster, progress = self._roster, self._run.commits.progress
         # In training, those who wait for this very sync point want work, and are most of all.
-        reached = progress.place - (progress.stage == "training")
+        reached = progress.sync_point - (progress.stage == "training")
         if [m for m in roster if m.arrival and m.arrival.awaits <= reached and self._release(m)]:
             return True
         if progress.stage == "training":

@@ -42,15 +42,15 @@ class IndexedFeed:
         self._dropped: Spans = ()
         self._checksum: int | None = None
 
-    def begin(self, data_pass: int | None, seed: int, own_seed: int) -> None:
+    def begin_pass(self, data_pass: int | None, seed: int, loader_seed: int) -> None:
         orders = self._orders
         self.plan(())
-        self.rest()
+        self.end_pass()
         self._sampler.order = (
             orders.for_validation() if data_pass is None else orders.for_pass(seed, data_pass)
         )
         self._checksum = orders.checksum_of(self._sampler.order)
-        self._seed = own_seed
+        self._seed = loader_seed
 
     @property
     def can_get_ahead(self) -> bool:
@@ -65,7 +65,7 @@ class IndexedFeed:
             self._sampler.in_flight.popleft()
             self._discard_batch(self._iterator)
 
-    def plan(self, lease: Spans, settled: Spans = ()) -> None:
+    def plan(self, lease: Spans, committed: Spans = ()) -> None:
         lease = self._servable(lease)
         self._remaining = spans.size(lease)
         upcoming = spans.split(lease, self._data.batch_size)
@@ -89,12 +89,12 @@ class IndexedFeed:
         self._remaining -= positions
         return batch if self._on_cpu else to_device(batch, self._device), positions, samples
 
-    def findings(self) -> tuple[Spans, dict[int, Fingerprint]]:
+    def observations(self) -> tuple[Spans, dict[int, Fingerprint]]:
         beyond = ((len(self._sampler.order), STRIDE),) if self._data.shards else ()
         found = {} if self._checksum is None else {0: fingerprints.of_checksum(self._checksum)}
         return beyond + (() if self._remaining else self._dropped), found
 
-    def rest(self) -> None:
+    def end_pass(self) -> None:
         if not self._loader.persistent_workers:
             self.close()
 

@@ -18,24 +18,24 @@ from paceline._protocol.spans import Spans
 class Feed(Protocol):
     """Serves the batches at leased positions, whatever the kind of data.
 
-    For each pass call `begin`, then for each lease `plan`, and `next` while it `has_more`.
+    For each pass call `begin_pass`, then for each lease `plan`, and `next` while it `has_more`.
     """
 
-    def begin(self, data_pass: int | None, seed: int, own_seed: int) -> None:
-        """Start a pass, or with None a validation. `own_seed` is for new loader processes."""
+    def begin_pass(self, data_pass: int | None, seed: int, loader_seed: int) -> None:
+        """Start a pass, or with None a validation. `loader_seed` is for new loader processes."""
 
-    def plan(self, lease: Spans, settled: Spans = ()) -> None:
-        """Serve `lease` next. `settled` is committed, and so will not be asked for again."""
+    def plan(self, lease: Spans, committed: Spans = ()) -> None:
+        """Serve `lease` next. `committed` is committed, and so will not be asked for again."""
 
     def has_more(self) -> bool: ...
 
     def next(self) -> tuple[Any, int, int]:
         """A batch on the device, the positions that it takes, and its number of samples."""
 
-    def findings(self) -> tuple[Spans, dict[int, Fingerprint]]:
+    def observations(self) -> tuple[Spans, dict[int, Fingerprint]]:
         """The positions found to hold nothing, and fingerprints by shard for workers to compare."""
 
-    def rest(self) -> None:
+    def end_pass(self) -> None:
         """End a pass. Loader processes end with it, unless they can serve the next."""
 
     @property
@@ -43,7 +43,7 @@ class Feed(Protocol):
         """Whether loader processes run between passes, and the next pass's order is known."""
 
     def get_ahead(self, lease: Spans) -> None:
-        """If it `can_get_ahead`, and after `begin`: start loading the likely first lease."""
+        """If it `can_get_ahead`, and after `begin_pass`: start loading the likely first lease."""
 
     def close(self) -> None: ...
 
@@ -70,7 +70,7 @@ class DataSource:
         loader = self.loader
         return 0 if self.data.stream else loader.num_workers * (loader.prefetch_factor or 0)
 
-    def loader_like_it(self, dataset: Any) -> tud.DataLoader[Any]:
+    def loader_for(self, dataset: Any) -> tud.DataLoader[Any]:
         """A loader that batches a bare data set as this one is batched."""
         loader = self.loader
         size = loader.batch_size or (None if loader.batch_sampler is None else 1)

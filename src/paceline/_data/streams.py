@@ -200,9 +200,9 @@ class StreamFeed:
         self._reader: _ShardReader | None = None
         self._non_empty: set[int] = set()  # Shards that have given a batch, in any pass.
         self._cursor = 0  # The position that the reader gives next.
-        self.begin(None, 0, 0)
+        self.begin_pass(None, 0, 0)
 
-    def begin(self, data_pass: int | None, seed: int, own_seed: int) -> None:
+    def begin_pass(self, data_pass: int | None, seed: int, loader_seed: int) -> None:
         self.close()
         self._data_pass = data_pass
         self._seeds = seed, 0 if data_pass is None else data_pass + 1
@@ -214,8 +214,8 @@ class StreamFeed:
     def get_ahead(self, lease: Spans) -> None:
         pass
 
-    def plan(self, lease: Spans, settled: Spans = ()) -> None:
-        self._committed = settled
+    def plan(self, lease: Spans, committed: Spans = ()) -> None:
+        self._committed = committed
         self._upcoming: Iterator[int] = (at for span in lease for at in range(*span))
         self._next = next(self._upcoming, None)
         for position in [at for at in self._cache if self._is_committed(at)]:
@@ -235,7 +235,7 @@ class StreamFeed:
             batch = to_device(batch, self._device, self._loader.pin_memory)
         return batch, 1, cached.samples
 
-    def findings(self) -> tuple[Spans, dict[int, Fingerprint]]:
+    def observations(self) -> tuple[Spans, dict[int, Fingerprint]]:
         # Looking one ahead finds an end with the last batch, and spares an epoch with none.
         if self._reader and self._served == self._cursor - 1:
             self._read_up_to(self._cursor)
@@ -248,7 +248,7 @@ class StreamFeed:
         self._cache: dict[int, _CachedBatch] = {}
         self._cache_bytes = 0
 
-    rest = close
+    end_pass = close
 
     def _read_up_to(self, position: int) -> bool:
         """Read until this position is at hand. False if its shard ends before it."""

@@ -15,7 +15,7 @@ from paceline._doctor.messages import Speed
 from paceline._protocol.configs import Endpoint
 from paceline._transport.checkpoint_server import CheckpointServer
 from paceline._transport.gateway import Gateway
-from paceline._transport.streams import CHUNK_BYTES, Background, Porter, Stream
+from paceline._transport.wire.streams import CHUNK_BYTES, Acceptor, EventLoopThread, Stream
 
 MEASURE_S = 20.0
 
@@ -37,9 +37,9 @@ def serving(public: socket.socket, secret: bytes) -> Iterator[None]:
     with (
         socket.create_server(("127.0.0.1", 0)) as inner,
         socket.create_server(("127.0.0.1", 0)) as local,
-        contextlib.closing(Background("paceline-bandwidth")) as background,
+        contextlib.closing(EventLoopThread("paceline-bandwidth")) as background,
     ):
-        background.start(Porter().serve(inner, secret, answer))
+        background.start(Acceptor().serve(inner, secret, answer))
         endpoint = Endpoint("127.0.0.1", inner.getsockname()[1], secret, {})
         checkpoints = CheckpointServer("", lambda: None)
         gateway = Gateway(endpoint, checkpoints, local=local, public=public, refused=lambda _: None)
@@ -51,7 +51,7 @@ async def measure(relay: Endpoint) -> Speed:
     async with asyncio.timeout(MEASURE_S):
         link = Stream(*await asyncio.open_connection(relay.host, relay.port, limit=CHUNK_BYTES))
         with contextlib.closing(link):
-            await link.prove(relay.secret)
+            await link.client_handshake(relay.secret)
             return Speed(await _rate(link, up=True), await _rate(link, up=False))
 
 

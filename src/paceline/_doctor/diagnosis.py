@@ -12,7 +12,7 @@ from paceline._doctor.checks import HostResults, Results
 from paceline._doctor.report import Check, Finding, error, ok, warning
 from paceline._launch.cluster.spec import Cluster, where
 from paceline._launch.fleets.ssh.shell import UNREACHABLE_FIX, is_local
-from paceline._monitor import words
+from paceline._monitor import formatting
 from paceline._protocol.messages import VERSION
 
 TORCH_FROM, TORCH_BELOW = (2, 11), (2, 15)
@@ -160,7 +160,7 @@ class _HostDiagnosis:
             text = f"{source}, cannot reach {'; '.join(failures)}, so backend auto will use the hub"
             yield warning("peers", text, _LET_HOSTS_DIAL)
         else:
-            yield ok("peers", f"{source}, {words.count(len(dials), 'host')} reached")
+            yield ok("peers", f"{source}, {formatting.count(len(dials), 'host')} reached")
 
 
 def _releases(host: HostResults) -> dict[str, str]:
@@ -219,7 +219,7 @@ def _bandwidth(speed: m.Speed | m.Failed) -> Finding:
     text = f"{_megabits(up)} Mbit/s up, {_megabits(down)} down"
     if (slower := min(up, down)) >= _SLOW_BYTES_PER_S:
         return ok("bandwidth", text, **values)
-    taken = words.duration(_EXAMPLE_MB * 1e6 / max(slower, 1))
+    taken = formatting.duration(_EXAMPLE_MB * 1e6 / max(slower, 1))
     return warning(
         "bandwidth",
         f"{text}: a round would take {taken} or more for each {_EXAMPLE_MB} MB of weights",

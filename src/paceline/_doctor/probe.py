@@ -28,7 +28,7 @@ from paceline._launch import devices, network
 from paceline._launch.fleets.ssh import shell
 from paceline._launch.processes.children import Children, describe_exit
 from paceline._protocol.errors import PacelineError, UsageError
-from paceline._transport import pipe
+from paceline._transport.wire import pipe
 
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 
@@ -82,7 +82,7 @@ class _Probe:
                 return m.Connected(str(self._endpoint.beyond), self._remote_host.route)
             case m.Listen(coordinator_host):
                 own = reach.own_address(self._remote_host.route, coordinator_host)
-                self._listener = reach.Beacon(own)
+                self._listener = reach.ProbeListener(own)
                 return m.Listening(self._listener.address)
             case m.Dial(addresses):
                 return m.Dialled(tuple(reach.dial(addresses)))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from paceline._monitor import words
+from paceline._monitor import formatting
 
 FORMAT_VERSION = 1
 
@@ -66,9 +66,11 @@ def lines(report: Report) -> Iterator[str]:
             if finding.fix:
                 yield f"  {'':<7}  {'':<{width}}  fix: {_shown(finding.fix)}"
     statuses = [finding.status for finding in report.findings]
-    counts = [words.count(n, kind) for kind in ("error", "warning") if (n := statuses.count(kind))]
+    counts = [
+        formatting.count(n, kind) for kind in ("error", "warning") if (n := statuses.count(kind))
+    ]
     yield ", ".join(counts) or "no problems found"
 
 
 def _shown(text: str) -> str:
-    return words.printable(text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}...")
+    return formatting.printable(text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}...")

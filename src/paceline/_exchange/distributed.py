@@ -64,7 +64,7 @@ class DistributedExchange:
         self._leave()
         self._id = group.id
         self._table.retire_before(group.id)
-        address = own_address(self._route, group.head)
+        address = own_address(self._route, group.coordinator)
         # It stays open until the next group, so that no peer finds it gone and blames the network.
         self._close_listener()
         try:

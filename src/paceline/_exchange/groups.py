@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from paceline import _device
-from paceline._device import nccl_identity as nccl_identity
 from paceline._exchange.reach import interface_of
 from paceline._exchange.rendezvous import LinkStore
 

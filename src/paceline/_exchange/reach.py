@@ -66,9 +66,6 @@ class ProbeListener:
         self._socket.close()
 
 
-Beacon = ProbeListener
-
-
 def dial(listeners: Iterable[Address]) -> Generator[str | None, None, None]:
     """Dial them all at once. For each in turn, why it cannot be reached, or None."""
     deadline = time.monotonic() + _DIAL_TIMEOUT_S

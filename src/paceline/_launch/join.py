@@ -31,8 +31,8 @@ from paceline._protocol.errors import (
     signal_status,
 )
 from paceline._run_folder.folder import find_endpoint
-from paceline._transport.dial import Connection
-from paceline._transport.frames import Refused
+from paceline._transport.wire.dial import Connection
+from paceline._transport.wire.frames import Refused
 
 _ANSWER_S = 30.0
 _POLL_S = 0.5

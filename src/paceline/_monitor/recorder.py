@@ -10,7 +10,7 @@ from typing import Any
 
 from paceline._monitor.sinks import exports
 from paceline._monitor.sinks.document import document
-from paceline._monitor.sinks.log import LogReader, Recap, RecordLog
+from paceline._monitor.sinks.log import LogReader, RecordLog, Snapshot
 from paceline._monitor.sinks.updates import PageUpdater
 from paceline._monitor.summary.summary import Summary
 from paceline._protocol import records as r
@@ -71,7 +71,7 @@ class Recorder:
             with contextlib.suppress(RuntimeError):
                 self._reporter = _start(self._report)
 
-    def troubles(self) -> Iterator[r.Alert]:
+    def take_alerts(self) -> Iterator[r.Alert]:
         while self._alerts:
             yield self._alerts.popleft()
 
@@ -118,7 +118,7 @@ class Recorder:
                 if log.full:
                     log.rotate(self._summary, now)
                 else:
-                    log.write(Recap(self._summary), now)
+                    log.write(Snapshot(self._summary), now)
                 self._log_has_gap = False
 
     @contextlib.contextmanager
@@ -138,8 +138,8 @@ class Recorder:
 
     def _replay(self, earlier: LogReader) -> None:
         try:
-            self._summary = earlier.story()
-            self._alerts.extend(r.Alert("log", text) for text in earlier.complaints)
+            self._summary = earlier.summary()
+            self._alerts.extend(r.Alert("log", text) for text in earlier.warnings)
         except Exception as error:
             text = f"the report leaves out what the log had before: {error}"
             self._alerts.append(r.Alert("log", text))

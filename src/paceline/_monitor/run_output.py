@@ -47,7 +47,7 @@ class RunOutput:
         if self._recording:
             self._recording = False
             self.recorder.close()
-            for alert in self.recorder.troubles():
+            for alert in self.recorder.take_alerts():
                 Terminal().show(alert)  # Whoever read the records has stopped by now.
         folder, self.folder = self.folder, None
         if folder:

@@ -26,7 +26,7 @@ class ActivityTimer:
         self._slices: list[Slice] = []
         self._lock = threading.RLock()
 
-    def turn_to(self, activity: Activity) -> None:
+    def switch_to(self, activity: Activity) -> None:
         with self._lock:
             if activity != self._activity:
                 self._close_interval()
@@ -74,7 +74,7 @@ class TelemetrySender:
         self._timer.take()
         self._thread.start()
 
-    def beat(self) -> None:
+    def send_now(self) -> None:
         """Send one now, unless one is on its way."""
         if self._lock.acquire(blocking=False):
             try:
@@ -91,5 +91,5 @@ class TelemetrySender:
     def _run(self) -> None:
         interval_s = _FIRST_INTERVAL_S
         while not self._stopped.wait(interval_s):
-            self.beat()
+            self.send_now()
             interval_s = min(_INTERVAL_S, 2 * interval_s)

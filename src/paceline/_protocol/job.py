@@ -14,10 +14,13 @@ Fingerprint = tuple[float, ...]
 
 
 class DataSpec(Struct, frozen=True, kw_only=True):
-    """A lap is a row of positions. Each holds a sample, or else a batch that the script's own
-    batch sampler or stream has formed; `batch_size` is then 1."""
+    """The shape of the training data: a pass over it is a row of positions.
 
-    samples: int  # Positions in a lap. With `shards` it is a guess, and 0 for none.
+    Each holds a sample, or else a batch that the script's own batch sampler or stream has formed.
+    `batch_size` is then 1.
+    """
+
+    samples: int  # Positions in a pass. With `shards` it is a guess, and 0 for none.
     batch_size: int
     shuffle: bool = False
     drop_last: bool = False
@@ -31,7 +34,7 @@ class DataSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def size(self) -> int:
-        """Positions in a lap that are to be trained on."""
+        """Positions in a pass that are to be trained on."""
         return self.samples - (self.samples % self.batch_size if self.drop_last else 0)
 
     @property
@@ -64,7 +67,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """What all workers of a run must have in common."""
 
     spec: TrainingSpec
-    epochs: int | None  # Laps. None for as many as `max_steps` takes.
+    epochs: int | None  # Passes. None for as many as `max_steps` takes.
     max_steps: int | None = None
     epoch_steps: int | None = None
     settings: Settings = Settings()
@@ -76,6 +79,8 @@ class Job(Struct, frozen=True, kw_only=True):
 
 
 class Difference(Struct, frozen=True):
+    """One way in which two jobs differ."""
+
     topic: str
     ours: str
     theirs: str

@@ -28,6 +28,8 @@ class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class Worker(Struct, frozen=True):
+    """A worker's identity."""
+
     rank: int
     host: str
     pid: int
@@ -52,8 +54,8 @@ class WindowReport(Struct, frozen=True, kw_only=True):
 
     trained: Spans
     steps: int
-    void: Spans = ()  # Positions that it found to hold nothing.
-    heads: dict[int, Fingerprint] = {}  # How each shard that it has opened begins.
+    empty: Spans = ()  # Positions that it found to hold nothing.
+    fingerprints: dict[int, Fingerprint] = {}  # How each shard that it has opened begins.
     busy_s: float
     data_s: float = 0.0  # The part of `busy_s` spent waiting for batches.
     step_s: float | None = None  # Delivered time per step.
@@ -78,10 +80,10 @@ class ScriptChanges(Struct, frozen=True, kw_only=True):
 
 
 class Arrival(_Message, frozen=True, kw_only=True):
-    """The worker waits until the cohort reaches `awaits`."""
+    """The worker has stopped to wait until the cohort reaches `awaits`."""
 
     awaits: SyncPoint
-    work: WindowReport | None = None
+    report: WindowReport | None = None
     changes: ScriptChanges | None = None
     model_digest: int | None = None  # Of the committed model, after a commit with `audit`.
     left_epoch: int | None = None  # The script left this epoch's batch loop early.
@@ -104,12 +106,14 @@ class EvalRequest(_Message, frozen=True):
 
 
 class Prepared(_Message, frozen=True):
-    """The worker holds this exchange's result, and has not applied it."""
+    """The first phase of a commit is done: the worker holds this exchange's result, unapplied."""
 
     exchange: int
 
 
 class ExchangeFailed(_Message, frozen=True):
+    """The worker's part in this exchange raised an error."""
+
     exchange: int
     error: str
 
@@ -125,6 +129,8 @@ class PeerUnreachable(_Message, frozen=True):
 
 
 class Saved(_Message, frozen=True):
+    """The answer to `Save`."""
+
     request: int
     round: int
     reason: SaveReason
@@ -161,6 +167,8 @@ class SessionState(Struct, frozen=True, kw_only=True):
 
 
 class Hello(_Message, frozen=True):
+    """A worker's first message on every connection."""
+
     worker: Worker
     job: Job
     session: SessionState
@@ -173,7 +181,7 @@ class Hello(_Message, frozen=True):
 
 
 class Telemetry(_Message, frozen=True):
-    """Sent on a clock. The slices are the worker's time since its last pulse, in order."""
+    """A worker's use of time and resources since the last such message."""
 
     slices: tuple[Slice, ...]
     resources: Resources
@@ -188,20 +196,20 @@ class Describe(_Message, frozen=True, kw_only=True):
 
 
 class Reserve(_Message, frozen=True):
-    """From `paceline join`, which needs ranks for the workers that it is about to start."""
+    """Asks for ranks for the workers that `paceline join` is about to start."""
 
     count: int
 
 
 class StatusRequest(_Message, frozen=True):
-    """From `paceline status`."""
+    """Asks for what `paceline status` prints."""
 
 
 # In both directions
 
 
 class Heartbeat(_Message, frozen=True):
-    pass
+    """Shows that its sender is alive."""
 
 
 class Publish(_Message, frozen=True):
@@ -222,26 +230,32 @@ class Group(Struct, frozen=True):
     size: int
     index: int
     backend: Backend
-    neighbours: int  # Members on the same site, with this one.
-    head: str | None = None  # The coordinator's address, as other hosts reach it.
+    neighbours: int  # Members behind the same relay, with this one.
+    coordinator: str | None = None  # Its address, as other hosts reach it.
 
 
 class Cohort(Struct, frozen=True):
+    """What a script may know of the other workers."""
+
     size: int
     primary: int
 
 
 class Welcome(_Message, frozen=True):
+    """The answer to `Hello`."""
+
     folder: str
 
 
 class Reserved(_Message, frozen=True):
+    """The answer to `Reserve`."""
+
     ranks: tuple[int, ...]
     flags: dict[str, str] = {}  # Those that the run was launched with.
 
 
 class StatusReply(_Message, frozen=True):
-    """To `StatusRequest`."""
+    """The answer to `StatusRequest`."""
 
     status_json: str
 
@@ -254,7 +268,7 @@ class Window(_Message, frozen=True, kw_only=True):
     deadline_s: float | None  # From now. None in lockstep, and while no speed is known.
     pace: float  # Steps that the cohort is expected to do for each of this worker's.
     cohort: Cohort
-    lead: int = 0  # Steps that it may do on the rest of the lease while this window is exchanged.
+    overlap: int = 0  # Steps that it may do on the rest of the lease during this window's exchange.
 
 
 class EndWindow(_Message, frozen=True):
@@ -271,6 +285,8 @@ class OuterStep(Struct, frozen=True):
 
 
 class Reduce(_Message, frozen=True, kw_only=True):
+    """Sum the members' changes, each times its `weight`, and hold the result for a `Commit`."""
+
     exchange: int
     group: Group
     weight: float
@@ -293,10 +309,10 @@ class Transfer(_Message, frozen=True, kw_only=True):
 
 
 class Commit(_Message, frozen=True, kw_only=True):
-    """`action` says how the worker comes by the model that `progress` names.
+    """The second phase: make the model that `progress` names the committed one.
 
-    apply: from the exchange that it has staged. adopt: its module is that model.
-    restore: its committed copy is, and any change to its module is dropped.
+    `action` says where it comes from. apply: the exchange that the worker has prepared. adopt: its
+    module. restore: its committed copy, so that any change to its module is dropped.
     """
 
     progress: Progress
@@ -322,10 +338,14 @@ class EvalChunk(_Message, frozen=True):
 
 
 class EvalResult(_Message, frozen=True):
+    """The result of a whole evaluation."""
+
     metrics: Metrics
 
 
 class Save(_Message, frozen=True):
+    """Write a checkpoint of the last commit."""
+
     request: int
     reason: SaveReason
     at_once: bool = False  # The script may never come back, so do not wait for it.
@@ -338,10 +358,14 @@ class CheckpointWritten(_Message, frozen=True):
 
 
 class Finish(_Message, frozen=True):
+    """Training has completed, and the worker holds the final model."""
+
     cohort: Cohort
 
 
 class Dismiss(_Message, frozen=True):
+    """Leave the run, with this exit status."""
+
     status: int
     reason: str
 

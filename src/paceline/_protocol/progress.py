@@ -1,6 +1,6 @@
 """How far a run has come: everything but the tensors that a commit settles.
 
-A script passes through the same places on every worker, and each has a number, so that "has the
+A script passes the same sync points on every worker, and each has a number, so that "has the
 cohort reached what this worker waits for?" is one comparison:
 
     with Run(...) as run:            # returns at START
@@ -39,65 +39,66 @@ START: SyncPoint = closing(-1)
 DONE: SyncPoint = 2**62
 OVER: SyncPoint = DONE + 1
 
-_PLACES = {"opening": opening, "training": training, "closing": closing}
+_SYNC_POINTS = {"opening": opening, "training": training, "closing": closing}
 
 
 class Progress(Struct, frozen=True, kw_only=True):
-    """Every worker keeps the newest one that it took part in, so any of them can write a
-    checkpoint or re-seed a coordinator.
+    """The state of a run at one commit, apart from its tensors.
 
-    A lap is one pass over the data. It is one epoch, unless `epoch_steps` cuts it into several.
+    Every worker keeps the newest that it took part in, so any of them can write a checkpoint or
+    restore a coordinator.
+
+    A pass is one pass over the data. It is one epoch, unless `epoch_steps` cuts it into several.
     """
 
     seed: int
     # Positions in one of the run's steps. Workers' own steps may be larger or smaller.
     effective_batch: int = field(default=1, name="grain")
-    size: int | None = None  # Of a lap. Where only reading shows that, it is the best guess.
+    size: int | None = None  # Of a pass. Where only reading shows that, it is the best guess.
     commit: int = 0  # Names one model. Never reused within a launch; 0 before the first commit.
     round: int = 0  # Counts commits. It only grows, across resumes too.
     epoch: int = -1
     stage: Stage = "closing"
-    trained: Spans = ()  # The committed part of this lap, sorted.
-    void: int = 0  # How many of those positions turned out to hold nothing.
+    trained: Spans = ()  # The committed part of this pass, sorted.
+    empty: int = field(default=0, name="void")  # How many of those positions held nothing.
     step: int = 0  # Of all workers in all epochs.
     slack: int = 0  # Positions that the last of those steps still has room for.
-    parts: int = 0  # Epochs so far that went on with the lap of the one before.
-    pass_continues: bool = field(
-        default=False, name="lap_goes_on"
-    )  # The next epoch will be one of those.
+    # Epochs so far that went on with the pass of the one before, and whether the next will.
+    extra_epochs: int = field(default=0, name="parts")
+    pass_continues: bool = field(default=False, name="lap_goes_on")
     opening_step: int = 0  # `step` when this epoch opened,
     opening_used: int = 0  # and `used`.
     sums: Sums = {}  # What was logged in this epoch.
     epoch_s: float = 0.0
     window_s: float | None = None
     stopped: bool = False  # The script asked to end the run.
-    cut: bool = False  # That request left this epoch unfinished, so a resume finishes it.
+    unfinished: bool = field(default=False, name="cut")  # That left a part of this epoch.
     primary: int = 0
     ranks: int = 0  # Ranks below this have been given out.
     failures: int = 0
 
     @property
-    def place(self) -> SyncPoint:
-        return DONE if self.stage == "done" else _PLACES[self.stage](self.epoch)
+    def sync_point(self) -> SyncPoint:
+        return DONE if self.stage == "done" else _SYNC_POINTS[self.stage](self.epoch)
 
     @property
     def epochs_behind(self) -> int:
         """Epochs that are over, with the script's code that follows them."""
-        return max(0, self.epoch + (self.stage == "done" and not self.cut))
+        return max(0, self.epoch + (self.stage == "done" and not self.unfinished))
 
     @property
     def data_pass(self) -> int:
-        return self.epoch - self.parts
+        return self.epoch - self.extra_epochs
 
     @property
     def next_pass(self) -> int:
-        """The lap of the next epoch."""
+        """The pass of the next epoch."""
         return self.data_pass + (not self.pass_continues)
 
     @property
     def used(self) -> int:
-        """Positions of this lap that were trained on."""
-        return spans.size(self.trained) - self.void
+        """Positions of this pass that were trained on."""
+        return spans.size(self.trained) - self.empty
 
     @property
     def used_in_epoch(self) -> int:
@@ -110,9 +111,9 @@ class Progress(Struct, frozen=True, kw_only=True):
 
     def next_epoch(self) -> "Progress":
         if self.pass_continues:
-            base = replace(self, parts=self.parts + 1, pass_continues=False)
+            base = replace(self, extra_epochs=self.extra_epochs + 1, pass_continues=False)
         else:
-            base = replace(self, trained=(), void=0, slack=0)
+            base = replace(self, trained=(), empty=0, slack=0)
         return replace(
             base,
             epoch=self.epoch + 1,

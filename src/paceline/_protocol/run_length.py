@@ -25,7 +25,7 @@ def allowance(job: Job, progress: Progress) -> int | None:
 
 
 def expected_left(progress: Progress) -> int | None:
-    """The positions that this lap probably still has. None if that is anyone's guess."""
+    """The positions that this pass probably still has. None if that is anyone's guess."""
     left = (progress.size or 0) - progress.used
     return left if left > 0 else None
 
@@ -43,7 +43,7 @@ def epoch_size(job: Job, progress: Progress) -> int | None:
 
 
 def closed(job: Job, progress: Progress, *, stop: bool) -> Progress:
-    """End the epoch. If that is before its time, the rest of the lap is skipped with it."""
+    """End the epoch. If that is before its time, the rest of the pass is skipped with it."""
     pass_left = _has_open_positions(job, progress)
     part_is_over = progress.step - progress.opening_step >= (job.epoch_steps or float("inf"))
     part_is_over &= allowance(job, progress) == 0
@@ -55,7 +55,7 @@ def closed(job: Job, progress: Progress, *, stop: bool) -> Progress:
         size=progress.used if learned else progress.size,
         pass_continues=pass_left and part_is_over,
         stopped=stop,
-        cut=stop and pass_left and not part_is_over,
+        unfinished=stop and pass_left and not part_is_over,
     )
 
 
@@ -63,7 +63,7 @@ def skipped(job: Job, progress: Progress) -> int:
     """The positions that a closed epoch went without, because a script ended it early."""
     if progress.pass_continues or at_max_steps(job, progress):
         return 0
-    left = epoch_left(job, progress) if progress.cut else expected_left(progress)
+    left = epoch_left(job, progress) if progress.unfinished else expected_left(progress)
     return (_has_open_positions(job, progress) and left) or 0
 
 
@@ -71,12 +71,13 @@ def has_another_epoch(job: Job, progress: Progress) -> bool:
     if at_max_steps(job, progress):
         return False
     if job.epochs is None:
-        # After a lap with nothing in it, the next would bring `max_steps` no nearer.
+        # After a pass with nothing in it, the next would bring `max_steps` no nearer.
         return progress.epoch < 0 or progress.used > 0
     return progress.next_pass < job.epochs
 
 
 def expected_length(job: Job, progress: Progress) -> RunLength:
+    """Estimate the run's length from its limits and the size of a pass."""
     if not job.max_steps and not job.epoch_steps:
         return RunLength(job.epochs, progress.size)
     pass_steps = progress.size and -(-progress.size // progress.effective_batch)
@@ -97,7 +98,9 @@ def fraction(job: Job, progress: Progress, steps_ahead: int) -> float:
     if last_step := expected_length(job, progress).last_step:
         return min(1.0, (progress.step + steps_ahead) / last_step)
     within = 0.0
-    if progress.stage in ("closing", "done") and not (progress.cut or progress.pass_continues):
+    if progress.stage in ("closing", "done") and not (
+        progress.unfinished or progress.pass_continues
+    ):
         within = 1.0
     elif progress.size:
         within = min(1.0, (progress.used + steps_ahead * progress.effective_batch) / progress.size)
@@ -105,7 +108,7 @@ def fraction(job: Job, progress: Progress, steps_ahead: int) -> float:
 
 
 def _has_open_positions(job: Job, progress: Progress) -> bool:
-    return progress.used + progress.void < job.spec.data.extent(progress.size)
+    return progress.used + progress.empty < job.spec.data.extent(progress.size)
 
 
 def at_max_steps(job: Job, progress: Progress) -> bool:

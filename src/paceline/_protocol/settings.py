@@ -26,6 +26,8 @@ def _about(purpose: str, accepts: str) -> Meta:
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
+    """Every setting, with its limits, its default and its help text."""
+
     policy: Annotated[
         Literal["cadence", "sync", "async"],
         _about(
@@ -128,11 +130,6 @@ class Settings(Struct, frozen=True, omit_defaults=True):
         _about("Serve the live dashboard", "a port, 0 for any free one, or HOST:PORT"),
     ] = None
     summary: Annotated[bool, _about("Print a summary at the end", "true or false")] = True
-
-    @property
-    def lockstep(self) -> bool:
-        """Whether the user asked that workers wait for each other."""
-        return self.policy == "sync" or self.max_lead is not None or self.shares is not None
 
     @property
     def nccl_can_serve(self) -> bool:

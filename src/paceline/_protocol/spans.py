@@ -1,4 +1,4 @@
-"""Sets of positions in a lap's order, held as half-open ranges."""
+"""Sets of positions in a pass's order, held as half-open ranges."""
 
 from collections.abc import Iterable, Iterator
 
@@ -71,25 +71,25 @@ def without(spans: Iterable[Span], holes: Spans) -> Spans:
     return tuple(left)
 
 
-def starter(rank: int, count: int, total: int) -> Spans:
-    """How a worker's first lease of a lap begins, so that it can prefetch that unasked."""
+def first_lease(rank: int, count: int, total: int) -> Spans:
+    """How a worker's first lease of a pass begins, so that it can prefetch that unasked."""
     start, end = rank * count, (rank + 1) * count
     return ((start, end),) if start < end <= total else ()
 
 
-def pieces(spans: Iterable[Span], effective_batch: int) -> int:
+def count_batches(spans: Iterable[Span], batch_size: int) -> int:
     """How many batches of this size the spans hold. A short last one counts."""
-    return -(-size(spans) // effective_batch)
+    return -(-size(spans) // batch_size)
 
 
-def split(spans: Iterable[Span], effective_batch: int) -> Iterator[Spans]:
-    """Those pieces. One that the end of a span would leave short goes on into the next."""
+def split(spans: Iterable[Span], batch_size: int) -> Iterator[Spans]:
+    """Those batches. One that the end of a span would leave short goes on into the next."""
     piece: Spans = ()
-    room = effective_batch
+    room = batch_size
     for start, end in spans:
         while end - start >= room:
             yield (*piece, (start, start + room))
-            piece, start, room = (), start + room, effective_batch
+            piece, start, room = (), start + room, batch_size
         if start < end:
             piece, room = (*piece, (start, end)), room - (end - start)
     if piece:

@@ -27,7 +27,7 @@ class Damaged(Exception):
 
 
 @contextlib.contextmanager
-def drafting(folder: Path, round_: int, reason: str) -> Iterator[Path]:
+def draft_folder(folder: Path, round_: int, reason: str) -> Iterator[Path]:
     """A hidden folder for a checkpoint's files, which is gone afterwards unless it is published."""
     path = checkpoint_path(folder, round_, reason)
     draft = path.with_name(f".{round_}.{secrets.token_hex(4)}.draft")

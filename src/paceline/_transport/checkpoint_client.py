@@ -11,7 +11,7 @@ from paceline._protocol.configs import Endpoint
 from paceline._protocol.errors import PeerError
 from paceline._protocol.messages import SaveReason
 from paceline._run_folder import checkpoints
-from paceline._transport import dial, pipe
+from paceline._transport.wire import dial, pipe
 
 _ATTEMPTS = 3  # The coordinator may be replaced meanwhile.
 _PAUSE_S = 1.0
@@ -25,13 +25,13 @@ class CheckpointClient:
         self._endpoint = endpoint
         self._timeout_s = timeout_s  # Of a silence, and not of a whole transfer.
 
-    def lookup(self, folder: str | None) -> requests.CheckpointList:
+    def list_checkpoints(self, folder: str | None) -> requests.CheckpointList:
         listed: requests.CheckpointList = self._run(
             requests.ListCheckpoints(folder), lambda link: pipe.read(link, requests.CheckpointList)
         )
         return listed
 
-    def deposit(self, files: Path, round_: int, reason: SaveReason, keep: int) -> None:
+    def upload(self, files: Path, round_: int, reason: SaveReason, keep: int) -> None:
         def send(link: IO[bytes]) -> Any:
             for name in checkpoints.FILES:
                 with (files / name).open("rb") as file:
@@ -43,7 +43,7 @@ class CheckpointClient:
         if error := self._run(requests.UploadCheckpoint(round_, reason, keep, sizes), send):
             raise OSError(error)
 
-    def fetch(self, path: str, into: Path) -> None:
+    def download(self, path: str, into: Path) -> None:
         """Raises `Damaged` if the checkpoint lacks a file."""
 
         def receive(link: IO[bytes]) -> None:

@@ -15,7 +15,7 @@ from paceline._protocol.requests import (
 )
 from paceline._run_folder import checkpoints
 from paceline._run_folder.folder import checkpoints_in, newest_run
-from paceline._transport.streams import CHUNK_BYTES, Stream
+from paceline._transport.wire.streams import CHUNK_BYTES, Stream
 
 _IDLE_S = 600.0  # After which an upload that has stopped is thrown away.
 
@@ -32,12 +32,12 @@ class CheckpointServer:
     ) -> None:
         match request:
             case UploadCheckpoint():
-                await link.say(TransferResult(await self._store(link, request)))
+                await link.write_value(TransferResult(await self._store(link, request)))
                 # Closing on bytes that are still unread could take the answer with it.
                 while await link.reader.read(CHUNK_BYTES):
                     pass
             case ListCheckpoints(asked):
-                await link.say(await asyncio.to_thread(self._list, asked))
+                await link.write_value(await asyncio.to_thread(self._list, asked))
             case DownloadCheckpoint(path):
                 await self._send(link, Path(path))
 
@@ -52,7 +52,7 @@ class CheckpointServer:
         if (folder := self._folder()) is None:
             return "the run has ended"
         try:
-            with checkpoints.drafting(folder, upload.round, upload.reason) as draft:
+            with checkpoints.draft_folder(folder, upload.round, upload.reason) as draft:
                 for name in checkpoints.FILES:
                     await _receive(link, draft / name, upload.sizes.get(name, 0))
                 await asyncio.to_thread(checkpoints.verify, draft)
@@ -68,10 +68,12 @@ class CheckpointServer:
             try:
                 files = {n: stack.enter_context((path / n).open("rb")) for n in checkpoints.FILES}
             except OSError as error:
-                await link.say(TransferResult(f"{Path(error.filename).name}: {error.strerror}"))
+                await link.write_value(
+                    TransferResult(f"{Path(error.filename).name}: {error.strerror}")
+                )
                 return
             sizes = {name: os.fstat(file.fileno()).st_size for name, file in files.items()}
-            await link.say(TransferResult(sizes=sizes))
+            await link.write_value(TransferResult(sizes=sizes))
             for file in files.values():
                 while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
                     await link.send(data)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 from paceline._protocol.configs import Endpoint
 from paceline._protocol.requests import JoinHub, RelayedControl, Request
-from paceline._transport import tls
 from paceline._transport.checkpoint_server import CheckpointServer
 from paceline._transport.hub import Hub
-from paceline._transport.streams import Background, Porter, Stream, splice
+from paceline._transport.wire import tls
+from paceline._transport.wire.streams import Acceptor, EventLoopThread, Stream, splice
 
 
 class Gateway:
@@ -33,8 +33,8 @@ class Gateway:
         self._endpoint = endpoint
         self._checkpoints = checkpoints
         self._hub = Hub()
-        self._loop = Background("paceline-gateway")
-        serve = functools.partial(Porter().serve, secret=endpoint.secret, handle=self._route)
+        self._loop = EventLoopThread("paceline-gateway")
+        serve = functools.partial(Acceptor().serve, secret=endpoint.secret, handle=self._route)
         self._loop.start(serve(local))
         if public:
             self._loop.start(serve(public, identity=tls.server_context(), refused=refused))
@@ -43,7 +43,7 @@ class Gateway:
         self._loop.close()
 
     async def _route(self, link: Stream) -> None:
-        match request := await link.hear(Request):
+        match request := await link.read_value(Request):
             case RelayedControl():
                 opening = asyncio.open_connection(self._endpoint.host, self._endpoint.port)
                 with contextlib.closing(Stream(*await opening)) as control:

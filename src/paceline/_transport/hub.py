@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from paceline._protocol.errors import PeerError
 from paceline._protocol.requests import HUB_HEADER, HubOp, JoinHub
-from paceline._transport.streams import CHUNK_BYTES, Stream, first_of
+from paceline._transport.wire.streams import CHUNK_BYTES, Stream, first_of
 
 _CHUNK_BYTES = 520 * 504  # Whole values of every kind: int8 comes in units of 260 bytes.
 

@@ -12,18 +12,18 @@ from paceline._protocol.configs import Address, Endpoint
 from paceline._protocol.errors import RunFailed
 from paceline._protocol.messages import Route
 from paceline._protocol.requests import JoinHub, RelayedControl, Request
-from paceline._transport import tls
 from paceline._transport.hub import Hub
-from paceline._transport.streams import (
+from paceline._transport.wire import tls
+from paceline._transport.wire.streams import (
     BROKEN,
     CHUNK_BYTES,
     HANDSHAKE_S,
-    Background,
-    Porter,
+    Acceptor,
+    EventLoopThread,
     Stream,
+    accepted_stream,
+    set_socket_options,
     splice,
-    stream_on,
-    tune,
 )
 
 _CONNECT_S = 5.0
@@ -42,7 +42,7 @@ class Relay:
         """
         self._secret = secret
         self._context = tls.client_context()
-        self._loop = Background("paceline-relay")
+        self._loop = EventLoopThread("paceline-relay")
         self._listeners: list[socket.socket] = []
         try:
             self._address, self.route = self._loop.call(self._choose(candidates))
@@ -51,8 +51,8 @@ class Relay:
             raise
         self._hub = Hub(self._dial)
         control, requests = self._listeners = [_listen(), _listen()]
-        self._loop.start(Porter().accept(control, self._forward_control))
-        self._loop.start(Porter().serve(requests, secret, self._route))
+        self._loop.start(Acceptor().accept(control, self._forward_control))
+        self._loop.start(Acceptor().serve(requests, secret, self._route))
 
     def endpoint(self, flags: Mapping[str, str]) -> Endpoint:
         """Where this host's workers find the run."""
@@ -91,13 +91,13 @@ class Relay:
                     address.host, address.port, limit=CHUNK_BYTES, happy_eyeballs_delay=0.25
                 )
                 link = Stream(*await opening)
-                tune(link.writer.get_extra_info("socket"))
+                set_socket_options(link.writer.get_extra_info("socket"))
         try:
             # A new coordinator may be starting, with this connection in its backlog.
             async with asyncio.timeout(2 * HANDSHAKE_S):
                 await link.writer.start_tls(self._context)
                 certificate = link.writer.get_extra_info("ssl_object").getpeercert(True)
-                await link.prove(self._secret, tls.binding(certificate))
+                await link.client_handshake(self._secret, tls.binding(certificate))
         except BaseException:
             link.writer.transport.abort()
             raise
@@ -105,17 +105,17 @@ class Relay:
 
     async def _dial(self, request: Request) -> Stream:
         link = await self._connect(self._address)
-        await link.say(request)
+        await link.write_value(request)
         return link
 
     async def _forward_control(self, sock: socket.socket) -> None:
         """Forward a control link as it is, since it has its own handshake with the coordinator."""
-        with contextlib.closing(await stream_on(sock)) as link:
-            tune(sock)
+        with contextlib.closing(await accepted_stream(sock)) as link:
+            set_socket_options(sock)
             await self._forward(link, RelayedControl())
 
     async def _route(self, link: Stream) -> None:
-        request = await link.hear(Request)
+        request = await link.read_value(Request)
         if isinstance(request, JoinHub):
             await self._hub.attach(link, request)
         else:

@@ -75,7 +75,7 @@ class StepDriver:
     @property
     def follows_an_epoch(self) -> bool:
         """Whether the script is after a batch loop, and the cohort has not gone on without it."""
-        here = self._replica.progress.place == closing(self.epoch)
+        here = self._replica.progress.sync_point == closing(self.epoch)
         return here and self.phase is Phase.AFTER_BATCHES
 
     def epoch_batches(self) -> int | None:
@@ -161,7 +161,7 @@ class StepDriver:
     def _drop_repeated_edits(self, before: SyncPoint) -> None:
         """A script that joins or resumes runs its code from the top. Edits that it makes `before`
         a sync point which the run has passed were made once already, and would undo training."""
-        if self._replica.progress.place >= before and self._replica.edited():
+        if self._replica.progress.sync_point >= before and self._replica.edited():
             self._replica.drop_edits()
 
     def _barrier(self, awaits: SyncPoint) -> Release:

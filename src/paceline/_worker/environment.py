@@ -28,9 +28,9 @@ from paceline._protocol.records import Opened, Record, Started
 from paceline._protocol.requests import JoinHub
 from paceline._protocol.settings import Settings, parse_settings
 from paceline._run_folder.folder import checkpoints_in, notebook_shell, script_name
-from paceline._transport import dial
 from paceline._transport.checkpoint_client import CheckpointClient
-from paceline._transport.link import Link, Listener, LocalLink, SocketLink
+from paceline._transport.control.link import Link, Listener, LocalLink, SocketLink
+from paceline._transport.wire import dial
 
 _JOIN_HUB_S = 30.0
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")

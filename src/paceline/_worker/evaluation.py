@@ -51,8 +51,8 @@ class Evaluator:
         key = self._name_call(score, data, point)
         model, progress = self._replica.model, self._replica.progress
         feed = self._feed_for(source)
-        own_seed = randomness.seed_for("validating", progress.seed, self._rank, progress.round)
-        feed.begin(None, progress.seed, own_seed)
+        loader_seed = randomness.seed_for("validating", progress.seed, self._rank, progress.round)
+        feed.begin_pass(None, progress.seed, loader_seed)
         modes = [(module, module.training) for module in model.modules()]
         self.running = True
         model.eval()
@@ -64,7 +64,7 @@ class Evaluator:
             model.train(modes[0][1])
             for module, mode in modes:
                 module.training = mode
-            feed.rest()
+            feed.end_pass()
 
     def close(self) -> None:
         while self._feeds:
@@ -84,7 +84,7 @@ class Evaluator:
         return self._session.evaluate(request, score_chunk)
 
     def _score(self, score: Score, feed: Feed, span: Span, meter: Meter) -> None:
-        feed.plan((span,), settled=(span,))  # No batch is asked for twice, so none need be kept.
+        feed.plan((span,), committed=(span,))  # No batch is asked for twice, so none need be kept.
         while feed.has_more():
             batch, _, samples = feed.next()
             values = score(self._replica.model, batch)

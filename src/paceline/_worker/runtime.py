@@ -97,7 +97,7 @@ class WorkerRuntime:
             self._cleanup.__exit__(type(error), error, error.__traceback__)
             return
         with self._cleanup:
-            self._telemetry.beat()
+            self._telemetry.send_now()
             self.driver.finish()
 
     def require_open(self, name: str) -> None:

@@ -93,7 +93,7 @@ class Session:
             lr=replica.optimizers.largest_lr(),
             longest_window_s=replica.custom.longest_window(drift, replica.progress.window_s),
         )
-        self._arrive(m.Arrival(awaits=awaits, work=report))
+        self._arrive(m.Arrival(awaits=awaits, report=report))
 
     def evaluate(self, request: m.EvalRequest, score: Callable[[m.EvalChunk], Sums]) -> Metrics:
         """Score the chunks that this worker is dealt, and return the cohort's result."""
@@ -106,7 +106,7 @@ class Session:
     def pause_training(self) -> None:
         """Check what must hold whenever the script hands control to the protocol."""
         self.raise_any_error()
-        self._context.activity.turn_to("exchange")
+        self._context.activity.switch_to("exchange")
         self._replica.schedule.check_untouched()
 
     def wait(self, *, overlap: bool = False) -> Release:
@@ -121,7 +121,7 @@ class Session:
         except BaseException as error:
             self.fail(error)
             raise
-        self._context.activity.turn_to(_ACTIVITY_AFTER.get(type(release), "script"))
+        self._context.activity.switch_to(_ACTIVITY_AFTER.get(type(release), "script"))
         return release
 
     def poll(self) -> None:
@@ -161,9 +161,9 @@ class Session:
 
     def _take(self) -> Item:
         if self.cohort.size > 1:
-            self._context.activity.turn_to("peers")
+            self._context.activity.switch_to("peers")
         item = self._context.inbox.take()
-        self._context.activity.turn_to("exchange")
+        self._context.activity.switch_to("exchange")
         return item
 
     def _obey(self, item: Item, overlap: bool) -> Release | None:

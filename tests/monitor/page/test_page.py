@@ -11,7 +11,7 @@ from paceline._protocol.sums import Sum
 from paceline._protocol.telemetry import Hardware, Resources
 
 from support.browser import middle, write_report
-from support.stories import BEGAN, simulated_run
+from support.simulated_records import BEGAN, simulated_run
 
 MARKUP = '<img class="planted" src="x" onerror="window.ran=1">'
 NAMES = (

@@ -38,7 +38,7 @@ class StandaloneMonitor:
     """
 
     def __init__(self, rollups: Mapping[str, Rollup], *, is_primary: bool, summary: bool) -> None:
-        self.speaks = is_primary
+        self.is_primary = is_primary
         self.history: list[Metrics] = []
         self._output = RunOutput(Terminal(summary=summary).show if is_primary else lambda _: None)
         self._lock = threading.RLock()  # The telemetry thread adds records too.
@@ -55,7 +55,7 @@ class StandaloneMonitor:
     def resume(self, folder: Path, first_epoch: int | None) -> None:
         """Take over the log's epochs, up to `first_epoch`."""
         try:
-            epochs = LogReader(folder).story().epochs
+            epochs = LogReader(folder).summary().epochs
         except OSError as error:
             raise UsageError(f"cannot resume from {error.filename}: {error.strerror}") from None
         epochs = [each for each in epochs if first_epoch is None or each.epoch < first_epoch]
@@ -86,7 +86,7 @@ class StandaloneMonitor:
         self._add_hardware()
         plan = r.Started(workers=(self._worker,), epochs=epochs, samples=steps, unit="step")
         self._add(replace(plan, epoch=self._epoch, step=self._step))
-        if self.speaks:
+        if self.is_primary:
             self._output.serve(dashboard)
             self._add_alerts()
             self._telemetry.start()
@@ -122,8 +122,8 @@ class StandaloneMonitor:
         self._epoch, self._epoch_from, self._epoch_sums = self._epoch + 1, self._step, {}
         self._epoch_since = self._point_since = now
         self._names_in_step.clear()
-        if self.speaks:
-            self._telemetry.beat()
+        if self.is_primary:
+            self._telemetry.send_now()
         with self._lock:
             self._add(replace(record, resources=self._usage.take()))
 
@@ -133,7 +133,7 @@ class StandaloneMonitor:
         if description.model:
             self._add(r.Model(description.model))
 
-    def story(self) -> contextlib.AbstractContextManager[Summary]:
+    def summary(self) -> contextlib.AbstractContextManager[Summary]:
         return self._output.recorder.summary()
 
     def close(self, ended: r.Ended) -> None:
@@ -182,5 +182,5 @@ class StandaloneMonitor:
             self._add_alerts()
 
     def _add_alerts(self) -> None:
-        for alert in self._output.recorder.troubles():
+        for alert in self._output.recorder.take_alerts():
             self._add(alert)

@@ -55,5 +55,5 @@ def can_wait(run: RunState, member: Member) -> bool:
     return (
         missed
         and progress.stage != "done"
-        and member.arrival.awaits == member.progress.place + 1 == opening(progress.epoch)
+        and member.arrival.awaits == member.progress.sync_point + 1 == opening(progress.epoch)
     )

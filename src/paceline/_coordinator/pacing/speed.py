@@ -27,10 +27,10 @@ class Speed:
         """Whether to give it a step that it has not earned, or it would never be timed again."""
         return not self.warm or self._rounds_unused >= self._probe_gap
 
-    def reported(self, work: WindowReport, *, on_time: bool) -> None:
+    def reported(self, report: WindowReport, *, on_time: bool) -> None:
         # One late window is a hiccup. Two in a row are the worker's speed.
-        if work.step_s is not None and (on_time or self.late_streak > 1):
-            self._measured(work.steps, max(work.step_s, 1e-6), work.warm)
+        if report.step_s is not None and (on_time or self.late_streak > 1):
+            self._measured(report.steps, max(report.step_s, 1e-6), report.warm)
         if on_time:
             self.late_streak = 0
 

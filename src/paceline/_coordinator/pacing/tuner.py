@@ -27,11 +27,11 @@ class RoundResult:
 
     def __init__(self, members: list[Member]) -> None:
         self.members = members
-        self.reports = {m: m.arrival.work for m in members if m.arrival and m.arrival.work}
+        self.reports = {m: m.arrival.report for m in members if m.arrival and m.arrival.report}
         self.good = {m: w for m, w in self.reports.items() if w.trained and not w.non_finite}
-        self.samples = {member: spans.size(work.trained) for member, work in self.good.items()}
+        self.samples = {member: spans.size(report.trained) for member, report in self.good.items()}
         self.total = sum(self.samples.values())
-        drifts = (work.drift for work in self.reports.values() if work.drift is not None)
+        drifts = (report.drift for report in self.reports.values() if report.drift is not None)
         self.drift = max(drifts, default=None)
 
 
@@ -67,7 +67,7 @@ class Tuner:
         if not self._lockstep:
             # Steps do not end together. That costs up to one step a round, which a longer window
             # spreads thinner. Any wait beyond it would only grow with the window.
-            longest_s = max(work.busy_s for work in good.values())
+            longest_s = max(report.busy_s for report in good.values())
             lost = sum((longest_s - good[m].busy_s) * own for m, own in rates.items())
             sync_s += min(anchor_s, lost / rate)
         self._costs_s.append(sync_s)
@@ -121,7 +121,7 @@ class Tuner:
     def _apply_guards(self, result: RoundResult, window_s: float) -> tuple[float, str] | None:
         """The longest that the guards let the next window be, whatever that costs, and why."""
         guards, reports = self._settings.guards, result.good.values()
-        lr = max((work.lr for work in reports if work.lr), default=None)
+        lr = max((report.lr for report in reports if report.lr), default=None)
         self._rounds_since_cut += 1
         alarm = None
         # Drift is known a round late, so a cut needs a few rounds to show in it.
@@ -136,6 +136,6 @@ class Tuner:
         elif self._ceiling:
             limit_s, why = self._ceiling
             self._ceiling = (limit_s * _EASING, why) if limit_s < 2 * window_s else None
-        limits_s = (work.longest_window_s for work in reports)
+        limits_s = (report.longest_window_s for report in reports)
         own = ((s, "the script's guard says so") for s in limits_s if s is not None)
         return min(filter(None, (self._ceiling, *own)), default=None)

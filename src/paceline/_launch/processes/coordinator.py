@@ -13,8 +13,8 @@ from paceline._launch.processes.children import Children, Process
 from paceline._launch.request import Launch
 from paceline._protocol.configs import Address, CoordinatorConfig, Endpoint, ExpectedWorkers
 from paceline._protocol.records import Record
-from paceline._transport import pipe
-from paceline._transport.server import FromLauncher
+from paceline._transport.control.server import FromLauncher
+from paceline._transport.wire import pipe
 
 _STARTUP_S = 60.0
 _SUSPENDED_S = 1.0  # A longer gap between checks means that the launcher itself was suspended.
@@ -53,7 +53,7 @@ class CoordinatorProcess:
         self._heard_at = time.monotonic() + _STARTUP_S
         control_fd, request_fd, *public_fd = fds = [each.fileno() for each in self._listeners]
         self._process = process = self._children.start(
-            "paceline._transport.server",
+            "paceline._transport.control.server",
             pass_fds=fds,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from paceline._monitor import words
+from paceline._monitor import formatting
 from paceline._monitor.sinks.document import document
 from paceline._monitor.sinks.updates import PageUpdater
 from paceline._monitor.summary.summary import Summary
@@ -70,19 +70,24 @@ def table(summary: Summary) -> Iterator[str]:
 def text_log(summary: Summary) -> Iterator[str]:
     """The epochs as the terminal showed them, and then the alerts."""
     for name, value in summary.metadata.items():
-        yield words.printable(f"# {name}: {value}") + "\n"
+        yield formatting.printable(f"# {name}: {value}") + "\n"
     for epoch in summary.epochs:
-        yield words.epoch_line(epoch, summary.estimator.epochs, None, summary.unit) + "\n"
+        yield formatting.epoch_line(epoch, summary.estimator.epochs, None, summary.unit) + "\n"
     for notice in summary.notices:
-        yield words.printable(f"# {words.clock(summary.unix_time(notice.at))} {notice.text}") + "\n"
-    yield f"# total: {words.duration(sum(epoch.duration_s for epoch in summary.epochs))}\n"
+        yield (
+            formatting.printable(
+                f"# {formatting.clock(summary.unix_time(notice.at))} {notice.text}"
+            )
+            + "\n"
+        )
+    yield f"# total: {formatting.duration(sum(epoch.duration_s for epoch in summary.epochs))}\n"
 
 
 def _headings(names: list[str]) -> Iterator[str]:
     """Distinct column headings, none of which a spreadsheet would run as a formula."""
     taken = {"epoch", "duration_s", *_RESOURCE_COLUMNS}
     for name in names:
-        heading = words.printable(name)
+        heading = formatting.printable(name)
         if heading.lstrip().startswith(_FORMULA_STARTS):
             heading = f"'{heading}"
         while heading in taken:

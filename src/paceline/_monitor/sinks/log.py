@@ -25,7 +25,7 @@ _ANY_NUMBER = frozenset({"metrics", "sums", "drift", "status", "settings", "view
 _FORMAT_LINE = json.dumps({"type": "format", "version": FORMAT}).encode() + b"\n"
 
 
-class Recap(msgspec.Struct, tag="recap"):
+class Snapshot(msgspec.Struct, tag="recap"):
     """The summary of all records before it, so that dropping their file loses only detail."""
 
     summary: Summary = msgspec.field(name="story")
@@ -54,7 +54,7 @@ class RecordLog:
     def full(self) -> bool:
         return self._size_bytes - self._snapshot_bytes > _MAX_BYTES
 
-    def write(self, record: Record | Recap, time: float) -> None:
+    def write(self, record: Record | Snapshot, time: float) -> None:
         try:
             if self._fd is None:
                 self._open()
@@ -70,7 +70,7 @@ class RecordLog:
         self._snapshot_bytes = self._size_bytes - _MAX_BYTES * 15 // 16
         draft = self.path.with_suffix(".tmp")
         try:
-            snapshot_bytes = draft.write_bytes(_FORMAT_LINE + _line(Recap(summary), time))
+            snapshot_bytes = draft.write_bytes(_FORMAT_LINE + _line(Snapshot(summary), time))
             self.path.replace(self.path.with_name(OLDER))
             draft.replace(self.path)
         finally:
@@ -98,7 +98,7 @@ class RecordLog:
             data = data[written:]
 
 
-def _line(record: Record | Recap, time: float) -> bytes:
+def _line(record: Record | Snapshot, time: float) -> bytes:
     try:
         body = msgspec.json.encode(record)
     except UnicodeEncodeError:
@@ -121,7 +121,7 @@ class LogReader:
         return any(self._sizes.values())
 
     @property
-    def complaints(self) -> list[str]:
+    def warnings(self) -> list[str]:
         texts = [
             f"{path}:{lines[0]}: this line{f' and {len(lines) - 1:,} more' * (len(lines) > 1)} "
             "could not be read; all others were"
@@ -132,15 +132,15 @@ class LogReader:
             texts.append(torn)
         return texts
 
-    def story(self) -> Summary:
+    def summary(self) -> Summary:
         """Fold the whole log. Raises `OSError`, or `UsageError` for a later format."""
         paths = list(self._sizes)
-        if len(paths) == 2 and isinstance(next(self._entries(paths[1]), [None])[0], Recap):
+        if len(paths) == 2 and isinstance(next(self._entries(paths[1]), [None])[0], Snapshot):
             del paths[0]
         summary = Summary()
         for path in paths:
             for entry, time in self._entries(path):
-                if isinstance(entry, Recap):
+                if isinstance(entry, Snapshot):
                     summary = entry.summary
                 else:
                     summary.add(entry, time)
@@ -150,10 +150,10 @@ class LogReader:
         """The records that rotation has not dropped, each with its Unix time."""
         for path in self._sizes:
             for entry, time in self._entries(path):
-                if not isinstance(entry, Recap):
+                if not isinstance(entry, Snapshot):
                     yield entry, time
 
-    def _entries(self, path: Path) -> Iterator[tuple[Record | Recap, float]]:
+    def _entries(self, path: Path) -> Iterator[tuple[Record | Snapshot, float]]:
         left, number = self._sizes[path], 0
         self._unread.pop(path, None)
         with path.open("rb") as file:
@@ -164,7 +164,7 @@ class LogReader:
                 try:
                     head = _decode(line, _Head)
                     if head.type != "format":
-                        entry = _decode(line, Record | Recap)
+                        entry = _decode(line, Record | Snapshot)
                         if not (0 <= head.time < _LAST_TIME and _is_plausible(entry)):
                             raise ValueError
                         yield entry, head.time

@@ -47,4 +47,4 @@ class NotebookView:
 
 def page_from_log(folder: Path) -> str | None:
     log = LogReader(folder)
-    return "".join(exports.report(log.story(), live=True)) if log else None
+    return "".join(exports.report(log.summary(), live=True)) if log else None

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from paceline._monitor.words import printable
+from paceline._monitor.formatting import printable
 
 _ERASE = "\r\x1b[K"
 

@@ -4,7 +4,7 @@ import sys
 import time
 from typing import Literal
 
-from paceline._monitor import words
+from paceline._monitor import formatting
 from paceline._monitor.sinks.screen import screen
 from paceline._monitor.summary.progress import ProgressEstimator
 from paceline._monitor.summary.workers import WorkerTotals
@@ -54,7 +54,9 @@ class Terminal:
                 self._round, self._epochs = None, self._epochs + 1
                 self._elapsed_s, self._open_s = self._elapsed_s + record.duration_s, 0.0
                 estimator = self._estimator
-                self.say(words.epoch_line(record, estimator.epochs, estimator.eta_s, self._unit))
+                self.say(
+                    formatting.epoch_line(record, estimator.epochs, estimator.eta_s, self._unit)
+                )
             case r.Checkpoint():
                 self._detail(f"rank {record.rank} saved {record.path}")
             case r.Note(text, detail=True):
@@ -64,7 +66,9 @@ class Terminal:
             case r.Alert(kind="joined", count=1):
                 self.say(f"paceline: {record.text}")
             case r.Alert():
-                again = f" ({words.count(record.count, 'more time')})" if record.count > 1 else ""
+                again = (
+                    f" ({formatting.count(record.count, 'more time')})" if record.count > 1 else ""
+                )
                 self.warn(f"warning: {record.text}{again}")
             case r.Ended(status):
                 self.close()
@@ -92,12 +96,12 @@ class Terminal:
             screen.watch()
         if record.unit == "step":
             return
-        parts = [words.count(len(record.workers), "worker")]
+        parts = [formatting.count(len(record.workers), "worker")]
         if record.epochs:
-            size = f" of {words.count(record.samples, record.unit)}" if record.samples else ""
-            parts.append(words.count(record.epochs, "epoch") + size)
+            size = f" of {formatting.count(record.samples, record.unit)}" if record.samples else ""
+            parts.append(formatting.count(record.epochs, "epoch") + size)
         if record.last_step:
-            parts.append(f"up to {words.count(record.last_step, 'step')}")
+            parts.append(f"up to {formatting.count(record.last_step, 'step')}")
         self.say(f"paceline: {', '.join(parts)}, in {self._folder}")
 
     def _draw_bar(self) -> None:
@@ -108,30 +112,34 @@ class Terminal:
         self._round, self._drawn_at = None, now
         if (width := screen.width()) is None:
             return
-        parts = [words.epoch_name(round_.epoch, estimator.epochs)]
+        parts = [formatting.epoch_name(round_.epoch, estimator.epochs)]
         if (done := estimator.within_epoch) is None:
-            parts.append(words.count(round_.trained, self._unit))
+            parts.append(formatting.count(round_.trained, self._unit))
         else:
             parts.append(f"[{'#' * int(done * _BAR_CELLS):-<{_BAR_CELLS}}] {done:4.0%}")
         if (eta_s := estimator.eta_s) is not None:
-            parts.append(f"ETA {words.duration(eta_s)}")
-        text = "  ".join([*parts, *words.metrics(round_.metrics)])
+            parts.append(f"ETA {formatting.duration(eta_s)}")
+        text = "  ".join([*parts, *formatting.metrics(round_.metrics)])
         # A bar that wraps cannot be erased, and a character outside ASCII may fill two columns.
         screen.show_bar(text[: max(0, width - 1 - sum(not c.isascii() for c in text[:width]))])
 
     def _sum_up(self) -> None:
-        total, took = self._workers.samples, words.duration(self._elapsed_s + self._open_s)
+        total, took = self._workers.samples, formatting.duration(self._elapsed_s + self._open_s)
         if self._unit == "step":
             report = f"; the report is {self._folder}/report.html" if self._folder else ""
             done = (self._epochs, "epoch") if self._epochs else (total, "step")
-            self.say(f"trained for {words.count(*done)} in {took}{report}")
+            self.say(f"trained for {formatting.count(*done)} in {took}{report}")
             return
-        self.say(f"trained on {words.count(total, self._unit)} in {took}")
+        self.say(f"trained on {formatting.count(total, self._unit)} in {took}")
         if not total:
             return
-        self.say(f"  rank  {'device':<8}{words.plural(self._unit):>14}{'share':>8}{'idle':>16}")
+        self.say(
+            f"  rank  {'device':<8}{formatting.plural(self._unit):>14}{'share':>8}{'idle':>16}"
+        )
         for rank, stats in sorted(self._workers.by_rank.items()):
-            idle = f"{words.duration(stats.idle_s)} ({stats.idle_s / (stats.present_s or 1):.0%})"
+            idle = (
+                f"{formatting.duration(stats.idle_s)} ({stats.idle_s / (stats.present_s or 1):.0%})"
+            )
             self.say(
                 f"  {rank:>4}  {stats.worker.device:<8}{stats.samples:>14,}"
                 f"{stats.samples / total:>8.1%}{idle:>16}{'  gone' if stats.gone else ''}"
@@ -140,8 +148,8 @@ class Terminal:
 
 def _round_line(record: r.Round, unit: r.Unit) -> str:
     split = " + ".join(str(share.samples) for share in record.shares)
-    took = words.duration(record.duration_s)
-    line = f"round {record.round}: {split} {words.plural(unit)} in {took}"
+    took = formatting.duration(record.duration_s)
+    line = f"round {record.round}: {split} {formatting.plural(unit)} in {took}"
     if record.window_s is not None and record.reason:
-        line += f"; window of {words.duration(record.window_s)} {record.reason}"
+        line += f"; window of {formatting.duration(record.window_s)} {record.reason}"
     return line

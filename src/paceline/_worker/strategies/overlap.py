@@ -15,13 +15,13 @@ class OverlappedWindows(Windows):
         if window.overlaps:
             return self._end_overlap(window)
         session, order = self._session, window.order
-        may_overlap = bool(order.lead and window.unused) and not session.wants_commit
+        may_overlap = bool(order.overlap and window.unused) and not session.wants_commit
         self._report(window, training(self._epoch))
         release = session.wait(overlap=may_overlap)
         if not isinstance(release, Reduce):
             return self._open(release)
         self._replica.begin_overlap()
-        rest = replace(order, lease=window.unused, steps=order.lead, deadline_s=None)
+        rest = replace(order, lease=window.unused, steps=order.overlap, deadline_s=None)
         return self._open(rest, overlaps=window.steps)
 
     def _exchange_last(self, window: OpenWindow) -> None:

@@ -76,7 +76,7 @@ class Windows:
             self._stop(window)
             self._start(self._exchange(window), first_of_epoch=False)
         if not self._replica.progress.pass_continues:
-            feed.rest()
+            feed.end_pass()
             self._prefetch_next_pass()
         return None
 
@@ -89,7 +89,7 @@ class Windows:
             self._stop(window)
             self._exchange_last(window)
             if not self._replica.progress.pass_continues:
-                self._feed.rest()
+                self._feed.end_pass()
 
     def close(self) -> None:
         self._window, self.steps_ahead = None, 0
@@ -142,12 +142,12 @@ class Windows:
 
     def _report(self, window: OpenWindow, awaits: SyncPoint) -> None:
         self._warn_if_stepless(window)
-        void, heads = self._feed.findings()
+        empty, fingerprints = self._feed.observations()
         report = WindowReport(
             trained=window.trained,
             steps=window.steps,
-            void=void,
-            heads=heads,
+            empty=empty,
+            fingerprints=fingerprints,
             busy_s=window.busy_s,
             data_s=self._context.activity.fetched_s - window.fetched_s,
             step_s=window.step_s,
@@ -167,7 +167,9 @@ class Windows:
 
     def _begin_pass(self, data_pass: int) -> None:
         if data_pass != self._data_pass:
-            self._feed.begin(data_pass, self._replica.progress.seed, self._context.loader_seed())
+            self._feed.begin_pass(
+                data_pass, self._replica.progress.seed, self._context.loader_seed()
+            )
             self._data_pass = data_pass
 
     def _prefetch_next_pass(self) -> None:
@@ -179,7 +181,7 @@ class Windows:
         if goes_on and self._feed.can_get_ahead:
             self._begin_pass(progress.next_pass)
             count = context.lookahead * context.job.spec.effective_batch
-            self._feed.get_ahead(spans.starter(context.rank, count, progress.size or 0))
+            self._feed.get_ahead(spans.first_lease(context.rank, count, progress.size or 0))
 
     def _warn_if_stepless(self, window: OpenWindow) -> None:
         if self._replica.optimizers.steps > window.optimizer_steps:

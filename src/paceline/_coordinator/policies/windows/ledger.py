@@ -49,11 +49,11 @@ class Ledger:
         self._leases = {rank: spans.join(own) for rank, own in leases.items()}
         return self._leases
 
-    def offer_starters(self, lookaheads: Mapping[int, int]) -> None:
+    def offer_first_leases(self, lookaheads: Mapping[int, int]) -> None:
         """At a pass's beginning: lease each rank the positions that it may have prefetched."""
         reached = 0
         for rank, count in sorted(lookaheads.items()):
-            for start, end in spans.starter(rank, count, self._size):
+            for start, end in spans.first_lease(rank, count, self._size):
                 if start >= reached:
                     self._leases[rank], reached = ((start, end),), end
 
@@ -70,9 +70,9 @@ class Ledger:
                 leases[rank] = unused
         self._leases = leases
 
-    def mark_void(self, void: Span) -> int:
+    def mark_void(self, empty: Span) -> int:
         """Settle positions that hold nothing. Returns how many of them were still open."""
-        new = spans.without([void], self.trained)
+        new = spans.without([empty], self.trained)
         if new:
             self.trained = spans.union([*self.trained, *new])
             self._leases = {rank: spans.without(own, new) for rank, own in self._leases.items()}
@@ -138,24 +138,24 @@ class StreamChecker:
     def __init__(self, out: Outbox) -> None:
         self._out = out
         self._data_pass = -1
-        self._heads: dict[int, Fingerprint] = {}  # By shard, in that pass.
+        self._fingerprints: dict[int, Fingerprint] = {}  # By shard, in that pass.
         self._warned = False
 
     def check(self, reports: Mapping[Member, WindowReport], ledger: Ledger, data_pass: int) -> int:
         """Settle the positions that were found to hold nothing, and return how many they are."""
         if data_pass != self._data_pass:
-            self._data_pass, self._heads = data_pass, {}
-        void = 0
-        for member, work in reports.items():
-            for shard, head in work.heads.items():
-                if fingerprint_differences(head, self._heads.setdefault(shard, head)):
+            self._data_pass, self._fingerprints = data_pass, {}
+        empty = 0
+        for member, report in reports.items():
+            for shard, head in report.fingerprints.items():
+                if fingerprint_differences(head, self._fingerprints.setdefault(shard, head)):
                     self._warn(member, "begins differently")
-            for start, end in work.void:
+            for start, end in report.empty:
                 count = ledger.mark_void((start, end))
                 if 0 < count < end - start:
                     self._warn(member, "ends elsewhere")
-                void += count
-        return void
+                empty += count
+        return empty
 
     def _warn(self, member: Member, how: str) -> None:
         if not self._warned:

@@ -25,7 +25,7 @@ class PlanInput:
     members: list[Member]
     left: int  # Positions to go in the epoch.
     progress: Progress
-    leading: Steps  # The most that each may have done during the last exchange,
+    overlapping: Steps  # The most that each may have done during the last exchange,
     exchange_s: float  # which took this long.
 
 
@@ -38,7 +38,7 @@ class Plan:
     lease: Steps  # The limit, and what its loader may prefetch for later.
     expected_s: float | None = None  # None in lockstep, and while no speed is known.
     deadline_s: float | None = None
-    lead: Steps = field(default_factory=dict)  # What may follow while the window is exchanged.
+    overlap: Steps = field(default_factory=dict)  # What may follow while the window is exchanged.
 
 
 class Planner(ABC):
@@ -75,25 +75,29 @@ class Async(Cadence):
         step_s, _, measured = _measure(given)
         if not measured:
             return super().plan(given)
-        led = {rank: given.leading.get(rank, 0) for rank in step_s}
-        rest = max(0, left - int(_positions(members, led)))
+        overlapped = {rank: given.overlapping.get(rank, 0) for rank in step_s}
+        rest = max(0, left - int(_positions(members, overlapped)))
         nothing = dict.fromkeys(step_s, 0)
         base = Plan(nothing, nothing, nothing, 0.0, 0.0)
         base = super().plan(replace(given, left=rest)) if rest else base
         assert base.expected_s is not None and base.deadline_s is not None
-        lease = {rank: led[rank] + base.lease[rank] for rank in led}
+        lease = {rank: overlapped[rank] + base.lease[rank] for rank in overlapped}
         spare = left - _positions(members, lease)
         if spare <= 0 and base.lease == base.expected:
-            # This window ends the epoch, so it includes whatever of the leads is still to do.
-            undone_s = max(0.0, max(led[rank] * step_s[rank] for rank in led) - exchange_s)
+            # This window ends the epoch, so it includes whatever of the overlaps is still to do.
+            undone_s = max(
+                0.0, max(overlapped[rank] * step_s[rank] for rank in overlapped) - exchange_s
+            )
             times_s = base.expected_s + undone_s, base.deadline_s + _STRETCH * undone_s
             return Plan(lease, lease, lease, *times_s)
         # Enough to cover an exchange like the last, but never more than the window itself.
-        lead = {r: min(base.expected[r], round(_SLACK * exchange_s / step_s[r])) for r in led}
-        if _positions(members, lead) <= spare:
-            lease = {rank: lease[rank] + lead[rank] for rank in lease}
-        expected = {rank: led[rank] + base.expected[rank] for rank in led}
-        return replace(base, expected=expected, limit=lease, lease=lease, lead=lead)
+        overlap = {
+            r: min(base.expected[r], round(_SLACK * exchange_s / step_s[r])) for r in overlapped
+        }
+        if _positions(members, overlap) <= spare:
+            lease = {rank: lease[rank] + overlap[rank] for rank in lease}
+        expected = {rank: overlapped[rank] + base.expected[rank] for rank in overlapped}
+        return replace(base, expected=expected, limit=lease, lease=lease, overlap=overlap)
 
 
 class Sync(Planner):

@@ -46,7 +46,7 @@ class Rounds:
         self._run, self._out, self._roster = run, run.out, run.roster
         self._tuner = Tuner(run, lockstep=planner.lockstep)
         self._streams = StreamChecker(run.out)
-        self._leads: Steps = {}  # Those that the last exchange allowed.
+        self._overlaps: Steps = {}  # Those that the last exchange allowed.
         self._ledger = self._new_ledger()
         self._round = _Round(run.out.now)  # Empty unless `active`.
         self._rejections: deque[bool] = deque(maxlen=_REJECTION_MEMORY)
@@ -54,7 +54,7 @@ class Rounds:
     def start(self) -> bool:
         progress, in_turns = self._run.commits.progress, self.planner.in_turns
         if self._ledger.trained != progress.trained or not progress.trained:
-            self._ledger, self._leads = self._new_ledger(), {}
+            self._ledger, self._overlaps = self._new_ledger(), {}
         ready, sync_point = self._roster.working(), training(progress.epoch)
         if ready and (not self._left(progress) or any(self._early_exit())):
             self._open()  # An empty round, to end the epoch.
@@ -65,7 +65,9 @@ class Rounds:
         self._tuner.continue_from(progress.window_s)
         sizes = {member.rank: member.effective_batch for member in members}
         if not progress.trained and not in_turns:
-            self._ledger.offer_starters({m.rank: m.lookahead * m.effective_batch for m in members})
+            self._ledger.offer_first_leases(
+                {m.rank: m.lookahead * m.effective_batch for m in members}
+            )
         plan = self._plan(members, progress)
         leases = self._ledger.lease(plan.lease, sizes, in_turns)
         cohort = self._roster.cohort
@@ -81,7 +83,7 @@ class Rounds:
                 deadline_s=plan.deadline_s,
                 pace=cohort_steps / plan.expected[member.rank],
                 cohort=cohort,
-                lead=plan.lead.get(member.rank, 0),
+                overlap=plan.overlap.get(member.rank, 0),
             )
             self._out.send(member.link, window)
             member.transition("train")
@@ -107,16 +109,16 @@ class Rounds:
         return True
 
     def arrived(self, member: Member, arrival: Arrival) -> None:
-        round_, work = self._round, arrival.work
-        if work is None:
+        round_, report = self._round, arrival.report
+        if report is None:
             return
         on_time = member in round_.pending
-        member.speed.reported(work, on_time=on_time)
+        member.speed.reported(report, on_time=on_time)
         if not on_time:
             return
         round_.pending.remove(member)
         round_.first_report_at = round_.first_report_at or self._out.now
-        if work.non_finite is None and self._would_idle(member):
+        if report.non_finite is None and self._would_idle(member):
             self.request_commit()
 
     def waits_for_others_too(self, member: Member) -> bool:
@@ -152,13 +154,13 @@ class Rounds:
         left = self._left(progress)
         # A guess at where a stream ends lets the workers finish together there too.
         left = min(left, run_length.expected_left(progress) or left)
-        leading = {
-            m.rank: min(lead, spans.pieces(self._ledger.held(m.rank), m.effective_batch))
+        overlapping = {
+            m.rank: min(overlap, spans.count_batches(self._ledger.held(m.rank), m.effective_batch))
             for m in members
-            if (lead := self._leads.get(m.rank))
+            if (overlap := self._overlaps.get(m.rank))
         }
         took_s = self._run.exchanges.took_s
-        return self.planner.plan(PlanInput(members, left, progress, leading, took_s))
+        return self.planner.plan(PlanInput(members, left, progress, overlapping, took_s))
 
     def _new_ledger(self) -> Ledger:
         data, progress = self._run.job.spec.data, self._run.commits.progress
@@ -232,23 +234,23 @@ class Rounds:
         run, round_ = self._run, self._round
         self._round, self.active = _Round(self._out.now), False
         before, duration_s = run.commits.progress, self._out.now - round_.opened_at
-        self._ledger.commit({member.rank: work.trained for member, work in result.good.items()})
-        void = self._streams.check(result.reports, self._ledger, before.data_pass)
-        self._leads = round_.plan.lead if round_.plan and action == "apply" else {}
+        self._ledger.commit({member.rank: report.trained for member, report in result.good.items()})
+        empty = self._streams.check(result.reports, self._ledger, before.data_pass)
+        self._overlaps = round_.plan.overlap if round_.plan and action == "apply" else {}
         sync_s = reason = None
         if round_.clean and result.good:
-            sync_s = max(0.0, duration_s - max(work.busy_s for work in result.reports.values()))
+            sync_s = max(0.0, duration_s - max(report.busy_s for report in result.reports.values()))
             untimed = round_.plan and round_.plan.expected_s is None
             if self.planner.tunes and (self.lockstep or not untimed):
-                # A lead is at most a window, so a shorter one could not cover the exchange.
+                # An overlap is at most a window, so a shorter one could not cover the exchange.
                 overlapped = self.planner.overlaps and action == "apply"
                 reason = self._tuner.observe(result, sync_s, overlapped * run.exchanges.took_s)
         # While the window still grows, the next round will be cheaper, unless the epoch bounds it.
         bounded = (size := run_length.epoch_size(run.job, before)) and 2 * result.total > size
         if reason and not self.lockstep and (bounded or not self._tuner.grew):
-            done = {m: (result.samples[m], work.busy_s) for m, work in result.good.items()}
+            done = {m: (result.samples[m], report.busy_s) for m, report in result.good.items()}
             run.sidelined.observe(result.members, done, duration_s)
-        run.commits.commit(self._next_progress(result, void), result.members, action, exchange)
+        run.commits.commit(self._next_progress(result, empty), result.members, action, exchange)
         if result.reports:
             progress = run.commits.progress
             record = records.Round(
@@ -259,7 +261,7 @@ class Rounds:
                 trained=progress.used_in_epoch,
                 duration_s=duration_s,
                 shares=tuple(_share(member, result) for member in result.reports),
-                metrics=rolled_up(add_sums(*(work.sums for work in result.good.values()))),
+                metrics=rolled_up(add_sums(*(report.sums for report in result.good.values()))),
                 sync_s=sync_s,
                 drift=result.drift,
                 window_s=self._tuner.window_s,
@@ -274,17 +276,17 @@ class Rounds:
                 self._out.emit(records.Note(text))
         run.checkpoints.after_commit()
 
-    def _next_progress(self, result: RoundResult, void: int) -> Progress:
+    def _next_progress(self, result: RoundResult, empty: int) -> Progress:
         before, job = self._run.commits.progress, self._run.job
         positions = result.total
         if job.spec.data.shards:
             # Each shard can end in a short step, which is a step all the same.
-            positions = sum(work.steps * m.effective_batch for m, work in result.good.items())
+            positions = sum(report.steps * m.effective_batch for m, report in result.good.items())
         progress = replace(
             before.stepped(positions),
             trained=self._ledger.trained,
-            void=before.void + void,
-            sums=add_sums(before.sums, *(work.sums for work in result.good.values())),
+            empty=before.empty + empty,
+            sums=add_sums(before.sums, *(report.sums for report in result.good.values())),
             window_s=self._tuner.window_s or before.window_s,
         )
         left, stop = self._early_exit()
@@ -293,7 +295,9 @@ class Rounds:
         return run_length.closed(job, progress, stop=stop)
 
     def _reject_non_finite(self, result: RoundResult) -> None:
-        rejected = {m: work.non_finite for m, work in result.reports.items() if work.non_finite}
+        rejected = {
+            m: report.non_finite for m, report in result.reports.items() if report.non_finite
+        }
         any_healthy = any(m.current and m not in rejected for m in result.members)
         self._rejections.append(bool(rejected))
         for member, tensor in rejected.items():
@@ -309,6 +313,8 @@ class Rounds:
 
 
 def _share(member: Member, result: RoundResult) -> records.Share:
-    work, samples = result.reports[member], result.samples.get(member, 0)
-    sums = dict(itertools.islice(work.sums.items(), records.METRICS_IN_A_SHARE)) if samples else {}
-    return records.Share(member.rank, samples, work.busy_s, work.data_s, sums)
+    report, samples = result.reports[member], result.samples.get(member, 0)
+    sums = (
+        dict(itertools.islice(report.sums.items(), records.METRICS_IN_A_SHARE)) if samples else {}
+    )
+    return records.Share(member.rank, samples, report.busy_s, report.data_s, sums)

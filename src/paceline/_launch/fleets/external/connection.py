@@ -16,9 +16,15 @@ from paceline._launch.fleets.interface import WorkerExit
 from paceline._launch.fleets.remote import Connection, Received
 from paceline._protocol.configs import Address
 from paceline._protocol.errors import FAILED_STATUS, RunFailed
-from paceline._transport import pipe, tls
-from paceline._transport.frames import Refused
-from paceline._transport.streams import BROKEN, Background, Porter, Stream, tune
+from paceline._transport.wire import pipe, tls
+from paceline._transport.wire.frames import Refused
+from paceline._transport.wire.streams import (
+    BROKEN,
+    Acceptor,
+    EventLoopThread,
+    Stream,
+    set_socket_options,
+)
 
 _CONNECT_S = 5.0
 _ANSWER_S = 60.0
@@ -26,19 +32,19 @@ _ANSWER_S = 60.0
 
 def accept_workers(
     listener: socket.socket, secret: bytes, deliver: Callable[[Connection, Received], None]
-) -> Background:
+) -> EventLoopThread:
     """Deliver the messages of every worker that connects, on the thread that is returned."""
 
     async def read(stream: Stream) -> None:
         connection = _WorkerConnection(stream)
         try:
             while True:
-                deliver(connection, await stream.hear(m.FromWorker))
+                deliver(connection, await stream.read_value(m.FromWorker))
         finally:
             deliver(connection, RunFailed("died or was cut off"))
 
-    background = Background("paceline-workers")
-    background.start(Porter().serve(listener, secret, read, identity=tls.server_context()))
+    background = EventLoopThread("paceline-workers")
+    background.start(Acceptor().serve(listener, secret, read, identity=tls.server_context()))
     return background
 
 
@@ -66,7 +72,7 @@ class LauncherConnection:
         self.training_started = False
         self.outcome: m.RunEnded | None = None
         self._on_started, self._on_lost = on_started, on_lost
-        self._background = Background("paceline-launcher")
+        self._background = EventLoopThread("paceline-launcher")
         self._stream: Stream | None = None
         self._fd: int | None = None
         self._leaving = False
@@ -94,7 +100,7 @@ class LauncherConnection:
         """Report an exit, and wait until the run goes on without this worker, or is over."""
         if not self._leaving and self._stream:
             self._leaving, self._heard_at = True, time.monotonic()
-            self._background.start(self._stream.say(ended))  # If it fails, so does `_read`.
+            self._background.start(self._stream.write_value(ended))  # If it fails, so does `_read`.
             self._wait_for(self._released)
 
     def linger(self) -> None:
@@ -114,13 +120,15 @@ class LauncherConnection:
             stream = Stream(*await opening)
         with contextlib.ExitStack() as unless_admitted:
             unless_admitted.callback(stream.writer.transport.abort)
-            tune(sock := stream.writer.get_extra_info("socket"))
+            set_socket_options(sock := stream.writer.get_extra_info("socket"))
             async with asyncio.timeout(_ANSWER_S):
                 await stream.writer.start_tls(tls.client_context())
                 certificate = stream.writer.get_extra_info("ssl_object").getpeercert(True)
-                await stream.prove(secret, tls.binding(certificate))
-                await stream.say(request)
-                while not isinstance(answer := await stream.hear(m.ToWorker), m.Admit | m.Refusal):
+                await stream.client_handshake(secret, tls.binding(certificate))
+                await stream.write_value(request)
+                while not isinstance(
+                    answer := await stream.read_value(m.ToWorker), m.Admit | m.Refusal
+                ):
                     pass  # A heartbeat may come first.
             if isinstance(answer, m.Admit):
                 unless_admitted.pop_all()
@@ -131,7 +139,7 @@ class LauncherConnection:
     async def _read(self, stream: Stream) -> None:
         with contextlib.suppress(*BROKEN):
             while True:
-                message = await stream.hear(m.ToWorker)
+                message = await stream.read_value(m.ToWorker)
                 self._heard_at = time.monotonic()
                 match message:
                     case m.TrainingStarted(folder):

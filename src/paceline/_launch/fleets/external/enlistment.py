@@ -35,8 +35,8 @@ from paceline._protocol.errors import (
     signal_status,
 )
 from paceline._run_folder.folder import script_name
-from paceline._transport import pipe
-from paceline._transport.frames import Refused
+from paceline._transport.wire import pipe
+from paceline._transport.wire.frames import Refused
 
 _RETRY_S = 0.2
 

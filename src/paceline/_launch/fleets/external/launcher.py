@@ -23,7 +23,7 @@ from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol import records as r
 from paceline._protocol.configs import Address
 from paceline._protocol.errors import UsageError
-from paceline._transport import pipe
+from paceline._transport.wire import pipe
 
 
 class _ExternalLauncher(Terminal):

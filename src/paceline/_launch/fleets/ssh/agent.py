@@ -21,7 +21,7 @@ from paceline._launch.fleets.ssh import shell
 from paceline._launch.processes import reaper
 from paceline._launch.script import lookup
 from paceline._protocol.errors import UsageError
-from paceline._transport import pipe
+from paceline._transport.wire import pipe
 
 
 def _stop_former(former: m.Ready) -> None:

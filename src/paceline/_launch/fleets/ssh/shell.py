@@ -24,7 +24,7 @@ from paceline._launch.request import forwarded_environment
 from paceline._protocol.configs import Address
 from paceline._protocol.errors import PacelineError
 from paceline._protocol.messages import VERSION
-from paceline._transport import pipe
+from paceline._transport.wire import pipe
 
 GREETING_S = 60.0
 MAX_LOGINS = 8  # At one time. A jump host's sshd turns away more than ten.

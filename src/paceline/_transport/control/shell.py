@@ -108,7 +108,7 @@ class CoordinatorShell:
                 for_links.append(effect)
             else:
                 self._record(effect)
-        for alert in () if self.ended else self._output.recorder.troubles():
+        for alert in () if self.ended else self._output.recorder.take_alerts():
             for_links += self._decide(e.RaiseAlert(alert.kind, alert.text))
         return for_links
 

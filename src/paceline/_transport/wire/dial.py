@@ -13,7 +13,7 @@ import weakref
 from paceline._protocol import requests
 from paceline._protocol.configs import Endpoint
 from paceline._protocol.messages import ToCoordinator, ToWorker
-from paceline._transport import frames, pipe
+from paceline._transport.wire import frames, pipe
 
 
 class Connection:

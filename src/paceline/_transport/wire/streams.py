@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from paceline._protocol.errors import PeerError
-from paceline._transport import frames, pipe
+from paceline._transport.wire import frames, pipe
 
 CHUNK_BYTES = 2**18
 HANDSHAKE_S = 10.0
@@ -37,10 +37,10 @@ class Stream:
         self.writer.write(data)
         await self.writer.drain()
 
-    async def say(self, value: object) -> None:
+    async def write_value(self, value: object) -> None:
         await self.send(pipe.pack(value))
 
-    async def hear(self, kind: Any) -> Any:
+    async def read_value(self, kind: Any) -> Any:
         (length,) = pipe.LENGTH.unpack(await self.reader.readexactly(pipe.LENGTH.size))
         if length > frames.MAX_FRAME_BYTES:
             raise PeerError(f"it sent a message of {length:,} bytes")
@@ -49,7 +49,7 @@ class Stream:
         except msgspec.DecodeError as error:
             raise PeerError(f"it sent no valid message: {error}") from None
 
-    async def prove(self, secret: bytes, binding: bytes = b"") -> None:
+    async def client_handshake(self, secret: bytes, binding: bytes = b"") -> None:
         await self.shake_hands(frames.client_handshake(secret, binding))
 
     async def shake_hands(self, handshake: frames.Handshake[Any]) -> None:
@@ -75,7 +75,7 @@ class Stream:
         self.writer.close()
 
 
-async def stream_on(sock: socket.socket, **tls: Any) -> Stream:
+async def accepted_stream(sock: socket.socket, **tls: Any) -> Stream:
     """Wrap a socket that was accepted."""
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(CHUNK_BYTES)
     protocol = asyncio.StreamReaderProtocol(reader)
@@ -83,7 +83,7 @@ async def stream_on(sock: socket.socket, **tls: Any) -> Stream:
     return Stream(reader, asyncio.StreamWriter(transport, protocol, reader, loop))
 
 
-def tune(sock: Any) -> None:
+def set_socket_options(sock: Any) -> None:
     """Send at once, and probe: a NAT forgets a quiet connection, and a dead host closes none."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -114,7 +114,7 @@ async def first_of(*jobs: Awaitable[object]) -> None:
         await asyncio.wait(tasks)
 
 
-class Porter:
+class Acceptor:
     """Accepts connections, and limits how many may be in their handshake, and for how long."""
 
     def __init__(self) -> None:
@@ -140,13 +140,13 @@ class Porter:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(sock)
                 host = sock.getpeername()[0].removeprefix("::ffff:")
-                tune(sock)
+                set_socket_options(sock)
                 try:
                     with self._handshake_limits():
                         if context:
                             await _readable(sock)  # An idle peer gets no TLS buffers.
                         stack.pop_all()  # From here on the transport owns the socket.
-                        link = await stream_on(sock, ssl=context)
+                        link = await accepted_stream(sock, ssl=context)
                         stack.callback(link.close)
                         await link.shake_hands(frames.server_handshake(secret, binding))
                 except (PeerError, ssl.SSLError) as error:
@@ -204,7 +204,7 @@ async def _until_broken(job: Awaitable[object]) -> None:
         await job
 
 
-class Background:
+class EventLoopThread:
     """An event loop on a thread of its own, which lasts until it is closed or the process ends."""
 
     def __init__(self, name: str) -> None:

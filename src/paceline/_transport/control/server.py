@@ -23,11 +23,11 @@ from paceline._protocol.configs import CoordinatorConfig
 from paceline._protocol.errors import FAILED_STATUS, PeerError, signal_status
 from paceline._protocol.messages import ToWorker
 from paceline._protocol.records import Record, Round, Telemetry
-from paceline._transport import frames, pipe
 from paceline._transport.checkpoint_server import CheckpointServer
+from paceline._transport.control.shell import CoordinatorShell
 from paceline._transport.gateway import Gateway
-from paceline._transport.shell import CoordinatorShell
-from paceline._transport.streams import Porter, Stream
+from paceline._transport.wire import frames, pipe
+from paceline._transport.wire.streams import Acceptor, Stream
 
 FromLauncher = e.Exited | e.Halt | e.RaiseAlert
 
@@ -118,7 +118,7 @@ class Server:
         )
         control = socket.socket(fileno=config.control_fd)
         self._accepting = asyncio.create_task(
-            Porter().serve(control, config.endpoint.secret, self._serve_link, refused=refused)
+            Acceptor().serve(control, config.endpoint.secret, self._serve_link, refused=refused)
         )
         while not self._launcher_is_gone or (self._links and not self._shell.ended):
             self._handle(e.Tick())

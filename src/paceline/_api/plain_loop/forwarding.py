@@ -13,7 +13,7 @@ from paceline._protocol.sums import Metrics, Rollup
 from paceline._worker.runtime import WorkerRuntime
 
 
-class Forwarder:
+class ForwardingMonitor:
     def __init__(self, rollups: dict[str, Rollup]) -> None:
         WorkerRuntime.monitor_rollups.maps.append(rollups)
 
@@ -22,7 +22,7 @@ class Forwarder:
         return WorkerRuntime.launched.driver.history if WorkerRuntime.launched else []
 
     @property
-    def speaks(self) -> bool:
+    def is_primary(self) -> bool:
         return WorkerRuntime.launched is not None and WorkerRuntime.launched.is_primary
 
     def log(self, values: Mapping[str, Any]) -> None:
@@ -43,14 +43,14 @@ class Forwarder:
             WorkerRuntime.early_descriptions.append(told)
 
     @contextlib.contextmanager
-    def story(self) -> Iterator[Summary]:
+    def summary(self) -> Iterator[Summary]:
         folder = self._runtime().saver.folder
         if folder is None or not (log := LogReader(folder)):
             raise UsageError(
                 f"the run's log in {folder} is not on this host; export it there, with "
                 "`paceline report`"
             )
-        yield log.story()
+        yield log.summary()
 
     def close(self, ended: Ended) -> None:
         """The `Run` tells the coordinator how it ended."""

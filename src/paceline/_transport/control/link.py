@@ -15,9 +15,9 @@ from paceline._protocol import session_state
 from paceline._protocol.configs import Endpoint, ExpectedWorkers
 from paceline._protocol.errors import FAILED_STATUS, PeerError, UsageError
 from paceline._protocol.records import Record
-from paceline._transport.dial import Connection
-from paceline._transport.frames import Refused
-from paceline._transport.shell import CoordinatorShell
+from paceline._transport.control.shell import CoordinatorShell
+from paceline._transport.wire.dial import Connection
+from paceline._transport.wire.frames import Refused
 
 _MIN_RECONNECT_S = 5.0
 _RETRY_PAUSE_S = 0.1
