@@ -11,10 +11,11 @@ from typing import Any
 
 import msgspec
 
-from paceline._launch import launcher, outpost
-from paceline._launch.children import describe_exit
+from paceline._launch import launcher
 from paceline._launch.fleets.interface import WorkerExit
-from paceline._launch.keeper import Keeper
+from paceline._launch.network import relayed
+from paceline._launch.processes.children import describe_exit
+from paceline._launch.processes.coordinator import CoordinatorProcess
 from paceline._launch.request import Launch
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol.configs import CONFIG_VARIABLE, Address, WorkerConfig
@@ -72,18 +73,22 @@ class _ForkedFleet:
             self._configs[1] = sender
 
     def recruit(
-        self, request: Launch, keeper: Keeper, _: Any, post: Callable[[WorkerExit], None]
+        self,
+        request: Launch,
+        coordinator: CoordinatorProcess,
+        _: Any,
+        post: Callable[[WorkerExit], None],
     ) -> "_ForkedFleet":
-        self._request, self._keeper, self._post = request, keeper, post
+        self._request, self._coordinator, self._post = request, coordinator, post
         return self
 
     def size(self) -> int:
         return len(self.forks)
 
     def start(self, rank: int, *, joiner: bool) -> None:
-        endpoint, folder = self._keeper.endpoint, self._request.dir
+        endpoint, folder = self._coordinator.endpoint, self._request.dir
         if rank and self._request.listen:
-            host, port = self._request.listen.host, self._keeper.public_port
+            host, port = self._request.listen.host, self._coordinator.public_port
             endpoint = msgspec.structs.replace(endpoint, host=host, port=port)
         config = WorkerConfig(
             endpoint=endpoint, rank=rank, device="cpu", label="cpu", home=folder, dir=folder
@@ -119,9 +124,9 @@ class _ForkedFleet:
         self._hosts.enter(1)
         config = msgspec.json.decode(configs.recv_bytes(), type=WorkerConfig)
         remote = config.endpoint
-        with outpost.relayed(
+        with relayed(
             [Address(remote.host, remote.port)], remote.secret, "second", remote.flags
-        ) as relayed:
-            config = msgspec.structs.replace(config, endpoint=relayed[0], outpost=relayed[1])
+        ) as (endpoint, host):
+            config = msgspec.structs.replace(config, endpoint=endpoint, remote_host=host)
             worker.send_bytes(msgspec.json.encode(config))
             signal.pause()

@@ -1,4 +1,4 @@
-"""Checks what a script hands to `Run`, so that a mistake is named before anything starts."""
+"""Checks and describes what a script hands to `Run`, so that a mistake is named at once."""
 
 import operator
 import os
@@ -6,11 +6,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from paceline._data.source import DataSource
 from paceline._protocol.errors import UsageError
+from paceline._protocol.job import Job
+from paceline._state.replica import Replica
 
 _T = TypeVar("_T")
 
@@ -82,7 +86,7 @@ def check_schedulers(
             warnings.warn(
                 f"{type(optimizer).__name__} has a scheduler that Run was not given. Stepped by "
                 "the script, it would count only this worker's batches; pass it as scheduler=",
-                stacklevel=4,
+                stacklevel=3,
             )
     for scheduler in schedulers:
         name = type(scheduler).__name__
@@ -92,7 +96,7 @@ def check_schedulers(
             warnings.warn(
                 f"{name} has T_max={epochs}, the number of epochs, but Run steps it after each "
                 "optimizer step; you may want scheduler_interval='epoch'",
-                stacklevel=4,
+                stacklevel=3,
             )
 
 
@@ -117,3 +121,24 @@ def hyperparameters(optimizers: Sequence[Optimizer]) -> tuple[str, ...]:
         for key in ("lr", "momentum", "weight_decay")
         if isinstance(value := group.get(f"initial_{key}", group.get(key)), int | float)
     )
+
+
+def metadata(job: Job, replica: Replica, source: DataSource) -> dict[str, str]:
+    """The hyperparameters that `Run` can see for itself, for the dashboard."""
+    spec, optimizers = job.spec, replica.optimizers.all
+    found = {"optimizer": ", ".join(spec.optimizers), "scheduler": ", ".join(spec.schedulers)}
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    for key in ("lr", "momentum", "betas", "weight_decay"):
+        # With a scheduler, `lr` is already that of the first step.
+        values = (group.get(f"initial_{key}", group.get(key)) for group in groups)
+        found[key] = ", ".join(dict.fromkeys(str(value) for value in values if value))[:200]
+    found["outer optimizer"] = replica.custom.outer_name or ""
+    found["batch_size"] = str(source.loader.batch_size or "")
+    found["accumulate"] = str(spec.accumulate) if spec.accumulate > 1 else ""
+    return {name: text for name, text in found.items() if text}
+
+
+def default_seed(source: DataSource) -> int:
+    loader = source.loader
+    generator = loader.generator or getattr(loader.sampler, "generator", None)
+    return (generator.initial_seed() if generator else torch.initial_seed()) % 2**63

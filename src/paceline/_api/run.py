@@ -1,5 +1,6 @@
 """`Run`: what a training script sees."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
@@ -10,13 +11,24 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from paceline._api.assembly import assemble
+from paceline._api import arguments
 from paceline._api.epoch import Epoch, epochs_of
 from paceline._api.monitoring import Monitoring, merged
+from paceline._data.source import DataSource
 from paceline._protocol.errors import UsageError
+from paceline._protocol.job import Job, TrainingSpec
 from paceline._protocol.messages import Describe
+from paceline._protocol.progress import Progress
+from paceline._protocol.settings import parse_settings
 from paceline._protocol.sums import Rollup
+from paceline._state.custom import custom_code
+from paceline._state.optimizers import Optimizers
+from paceline._state.overlap import OverlapSnapshot
+from paceline._state.replica import Replica, move_to
+from paceline._state.schedule import Schedule
+from paceline._state.store import CommittedStore
 from paceline._worker.driver import Phase
+from paceline._worker.environment import find_environment
 from paceline._worker.runtime import WorkerRuntime
 
 
@@ -66,25 +78,85 @@ class Run(Monitoring):
         **settings: Any,
     ) -> None:
         super().__init__(rollup)
-        self._runtime = assemble(
-            model,
-            optimizer,
-            data,
+        arguments.check_model(model)
+        arguments.check_folder(dir, resume)
+        environment = find_environment(model, settings)
+        device, settings = environment.device, {**settings, **environment.flags}
+        parsed, custom = parse_settings(settings), custom_code(settings)
+        folder, resume = environment.folder(dir, resume, parsed)
+        if epochs is None and max_steps is None:
+            raise UsageError("Run needs epochs= or max_steps=, to know when to end")
+        epochs = arguments.optional_count("epochs", epochs)
+        max_steps = arguments.optional_count("max_steps", max_steps)
+        epoch_steps = arguments.optional_count("epoch_steps", epoch_steps)
+        accumulate = arguments.count("accumulate", accumulate)
+        seed = arguments.optional_count("seed", seed, least=0)
+        batch_size = arguments.optional_count("batch_size", batch_size)
+        source = DataSource(data, batch_size, "the training data")
+        described = source.data
+        holders = arguments.check_state({} if state is None else state)
+        optimizers = Optimizers(arguments.one_or_many("optimizer", optimizer, Optimizer), model)
+        schedulers = arguments.one_or_many("scheduler", scheduler or [], LRScheduler)
+        steps_per_epoch = math.ceil(described.batches / accumulate)
+        arguments.check_schedulers(
+            schedulers,
+            optimizers.all,
+            scheduler_interval,
+            scheduler_metric,
+            epochs,
+            steps_per_epoch,
+        )
+
+        move_to(device, model, optimizers, holders.values())
+        momentum = parsed.outer != "average"
+        store = CommittedStore(model, device, optimizers.parameter_ids, momentum, custom.outer)
+        effective_batch = described.batch_size * accumulate
+        schedule = Schedule(
+            schedulers,
+            optimizers,
+            by_epoch=scheduler_interval == "epoch",
+            metric=scheduler_metric,
+            effective_batch=effective_batch,
+            pass_size=None if described.stream else described.size,
+        )
+        progress = Progress(
+            seed=arguments.default_seed(source) if seed is None else seed,
+            effective_batch=effective_batch,
+            size=described.size or None,
+        )
+        replica = Replica(
+            model=model,
+            store=store,
+            optimizers=optimizers,
+            schedule=schedule,
+            state=holders,
+            custom=custom,
+            overlap=OverlapSnapshot(parsed.blend),
+            progress=progress,
+        )
+        spec = TrainingSpec(
+            data=described,
+            accumulate=accumulate,
+            model=store.signature,
+            optimizers=tuple(type(each).__name__ for each in optimizers.all),
+            schedulers=tuple(type(each).__name__ for each in schedulers),
+            scheduler_interval=scheduler_interval or "step",
+            state=tuple(sorted(holders)),
+        )
+        job = Job(
+            spec=spec,
             epochs=epochs,
             max_steps=max_steps,
             epoch_steps=epoch_steps,
-            batch_size=batch_size,
-            scheduler=scheduler,
-            scheduler_interval=scheduler_interval,
-            scheduler_metric=scheduler_metric,
-            accumulate=accumulate,
+            settings=parsed,
             seed=seed,
-            state=state,
-            dir_=dir,
+            hyperparameters=arguments.hyperparameters(optimizers.all) + custom.names,
+            scheduler_metric=scheduler_metric,
+            dir=folder,
             resume=resume,
-            rollups=self._rollups,
-            settings=settings,
         )
+        self._runtime = WorkerRuntime(environment, job, replica, source, self._rollups)
+        self._runtime.describe(Describe(metadata=arguments.metadata(job, replica, source)))
         self._epochs_asked = False
 
     @property
@@ -180,8 +252,8 @@ class Run(Monitoring):
     def _repr_html_(self) -> str | None:
         return self._runtime.environment.html()
 
-    def _describe(self, told: Describe) -> None:
-        self._runtime.describe(told)
+    def _describe(self, description: Describe) -> None:
+        self._runtime.describe(description)
 
     def _log_tag(self, values: Mapping[str, Any]) -> None:
         self._runtime.log_batch(values)

@@ -20,6 +20,8 @@ class Optimizers:
     """All of a script's optimizers, with their parameters known by name."""
 
     def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module) -> None:
+        if not optimizers:
+            raise UsageError("the list of optimizers is empty")
         self.all = optimizers
         self.steps = 0  # Of any of them, within `counting_steps`.
         self._model = model

@@ -2,13 +2,15 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from paceline import _trees
+from paceline._device import HOST
 from paceline._protocol.errors import RunFailed
 from paceline._protocol.messages import Commit
 from paceline._protocol.progress import Progress
@@ -18,7 +20,17 @@ from paceline._state.optimizers import Optimizers
 from paceline._state.overlap import OverlapSnapshot
 from paceline._state.schedule import Schedule
 from paceline._state.store import CommittedStore
-from paceline._state.tensors import bare_name
+from paceline._state.tensors import bare_name, move, tensors_of
+
+
+def move_to(
+    device: torch.device, model: nn.Module, optimizers: Optimizers, state: Iterable[object]
+) -> None:
+    tensors_of(model)  # It names a lazy tensor, where `to` would only fail.
+    for module in (model, *(each for each in state if isinstance(each, nn.Module))):
+        move(module, device)
+    if device != HOST:
+        optimizers.follow_parameters()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -36,6 +48,11 @@ class Replica:
     history: tuple[Metrics, ...] = ()
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _consistent: bool = True
+
+    def __post_init__(self) -> None:
+        # What cannot be saved should be refused now, and not at the first checkpoint.
+        for name, part in self.export().items():
+            _trees.flatten(part, name)
 
     def begin_overlap(self) -> None:
         self.overlap.begin(*self.store.changing())

@@ -38,7 +38,6 @@ class CommittedStore:
         model: nn.Module,
         device: torch.device,
         optimized: Callable[[], Collection[int]],
-        *,
         momentum: bool,
         outer: Outer | None = None,
     ) -> None:

@@ -14,6 +14,8 @@ from paceline._worker.runtime import WorkerRuntime
 
 
 class ForwardingMonitor:
+    """Passes a `Monitor`'s calls on to this process's `WorkerRuntime`."""
+
     def __init__(self, rollups: dict[str, Rollup]) -> None:
         WorkerRuntime.monitor_rollups.maps.append(rollups)
 
@@ -36,11 +38,11 @@ class ForwardingMonitor:
         """The coordinator ends and times the epochs, so only the values are left to take."""
         self._runtime().log(values)
 
-    def describe(self, told: Describe) -> None:
+    def describe(self, description: Describe) -> None:
         if WorkerRuntime.launched:
-            WorkerRuntime.launched.describe(told)
+            WorkerRuntime.launched.describe(description)
         else:
-            WorkerRuntime.early_descriptions.append(told)
+            WorkerRuntime.early_descriptions.append(description)
 
     @contextlib.contextmanager
     def summary(self) -> Iterator[Summary]:

@@ -1,5 +1,0 @@
-"""The name under which the benchmarks import `CoordinatorProcess`."""
-
-from paceline._launch.processes.coordinator import CoordinatorProcess
-
-Keeper = CoordinatorProcess

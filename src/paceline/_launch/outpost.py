@@ -1,3 +1,0 @@
-"""The name under which the benchmarks import `network.relayed`."""
-
-from paceline._launch.network import relayed as relayed
