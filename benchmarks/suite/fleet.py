@@ -103,7 +103,7 @@ class _ForkedFleet:
     def kill(self, rank: int) -> None:
         self.forks[rank].process.kill()
 
-    def tend(self, members: Collection[int], partition_s: float) -> None:
+    def poll(self, members: Collection[int], partition_s: float) -> None:
         pass
 
     def close(self) -> None:

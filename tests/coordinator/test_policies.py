@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from paceline import _coordinator
+from paceline._coordinator.cohort.roster import Member
 from paceline._coordinator.outbox import Outbox
 from paceline._coordinator.policies import choose_policy
 from paceline._coordinator.policies.windows import planners
-from paceline._coordinator.roster import Member
 from paceline._coordinator.run_state import RunState
 from paceline._protocol import messages as m
 from paceline._protocol.progress import Progress

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from paceline import _coordinator
-from paceline._coordinator.roster import TRANSITIONS, Member, Status
+from paceline._coordinator.cohort.roster import TRANSITIONS, Member, Status
 from paceline._protocol import messages as m
 from paceline._protocol.progress import Progress
 

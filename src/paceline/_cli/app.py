@@ -15,10 +15,9 @@ import typer
 from paceline._cli import doctor, inspect_run
 from paceline._cli.dry_run import plan
 from paceline._launch import devices as devices_
-from paceline._launch import launcher
+from paceline._launch import launcher, on_ray
 from paceline._launch.api import on_cluster
 from paceline._launch.cluster.spec import Cluster
-from paceline._launch.fleets.ray import driver
 from paceline._launch.join import connect
 from paceline._launch.join import join as join_run
 from paceline._launch.network import parse_address
@@ -137,7 +136,7 @@ def run(
         if cluster or devices:
             raise UsageError("Ray places the workers, so --ray takes no --cluster or --devices")
         launch = replace(launch, script=_runnable(script), listen=_address(listen))
-        launch = driver.prepare(launch, ray, workers)
+        launch = on_ray.prepare(launch, ray, workers)
         placement = ["--ray", ray, *(["--workers", str(workers)] if workers else [])]
     elif cluster is None:
         chosen = _choose(workers, devices)
@@ -156,7 +155,7 @@ def run(
         Terminal().say("\n".join(map(formatting.printable, plan(launch, ray, workers))))
         return
     terminal = Terminal("quiet" if quiet else "verbose" if verbose else "normal")
-    outcome = driver.run(launch, ray, workers, terminal) if ray else launcher.run(launch, terminal)
+    outcome = on_ray.run(launch, ray, workers, terminal) if ray else launcher.run(launch, terminal)
     status = outcome.explain(terminal)
     if status and outcome.resumable and outcome.folder:
         terminal.warn(f"to resume: {_resume_command(launch, placement, outcome.folder)}")

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from paceline._coordinator.roster import Member
+from paceline._coordinator.cohort.roster import Member
 from paceline._coordinator.run_state import RunState
 from paceline._protocol import records, run_length
 from paceline._protocol.progress import Progress

@@ -1,7 +1,7 @@
 """Decides when a checkpoint is written, and by which worker."""
 
+from paceline._coordinator.cohort.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.messages import CheckpointWritten, Save, Saved, SaveReason
 from paceline._protocol.records import Checkpoint
 from paceline._protocol.settings import Settings

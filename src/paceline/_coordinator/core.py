@@ -1,9 +1,9 @@
 """The coordinator's one entry point, which routes each event to the code that decides on it."""
 
 from paceline._coordinator import events as e
+from paceline._coordinator.cohort.roster import CRASHED, Member
 from paceline._coordinator.membership.membership import Membership
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import CRASHED, Member
 from paceline._protocol import messages as m
 from paceline._protocol import records
 from paceline._protocol.configs import ExpectedWorkers

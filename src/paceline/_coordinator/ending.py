@@ -1,8 +1,8 @@
 """The one way that a run ends, whether it completed, failed or was interrupted."""
 
 from paceline._coordinator.barriers import Barriers
+from paceline._coordinator.cohort.roster import CRASHED
 from paceline._coordinator.policies import Policy
-from paceline._coordinator.roster import CRASHED
 from paceline._coordinator.run_state import RunState
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS
 from paceline._protocol.messages import SaveReason

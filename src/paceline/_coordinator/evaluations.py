@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from paceline._coordinator.roster import Member
+from paceline._coordinator.cohort.roster import Member
 from paceline._coordinator.run_state import RunState
 from paceline._protocol.messages import EvalChunk, EvalRequest, EvalResult
 from paceline._protocol.sums import Metrics, Sums, add_sums, rolled_up

@@ -1,11 +1,11 @@
 """The state that the scheduler, the policy and membership all work on."""
 
 from paceline._coordinator.checkpoints import Checkpoints
+from paceline._coordinator.cohort.roster import Roster
+from paceline._coordinator.cohort.sidelining import SidelinedWorkers
 from paceline._coordinator.commits.exchanges import Exchanges
 from paceline._coordinator.commits.log import CommitLog
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.pacing.sidelining import SidelinedWorkers
-from paceline._coordinator.roster import Roster
 from paceline._protocol.job import Job
 
 

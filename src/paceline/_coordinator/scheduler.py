@@ -1,10 +1,10 @@
 """Decides what the cohort does next: recover, train, pass a barrier, catch up or end."""
 
+from paceline._coordinator import catch_up
 from paceline._coordinator.barriers import Barriers
-from paceline._coordinator.commits import catch_up
+from paceline._coordinator.cohort.roster import TRAINING, Member
 from paceline._coordinator.ending import Ending
 from paceline._coordinator.policies import choose_policy
-from paceline._coordinator.roster import TRAINING, Member
 from paceline._coordinator.run_state import RunState
 from paceline._protocol.errors import FAILED_STATUS
 from paceline._protocol.messages import Arrival, Proceed

@@ -1,6 +1,6 @@
 """Records what workers say of themselves. No decision depends on any of it."""
 
-from paceline._coordinator.roster import GONE, Member
+from paceline._coordinator.cohort.roster import GONE, Member
 from paceline._coordinator.run_state import RunState
 from paceline._protocol import records
 from paceline._protocol.messages import Describe, Telemetry

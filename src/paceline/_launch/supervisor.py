@@ -82,7 +82,7 @@ class Supervisor(ABC, Generic[_F]):
         worker_output.show_overdue()
         if time.monotonic() > self._kill_at:
             self._kill_left_behind()
-        self._fleet.tend(self._members, self._settings.partition_s)
+        self._fleet.poll(self._members, self._settings.partition_s)
 
     def _record_exit(self, ended: WorkerExit) -> None:
         """Fifty workers that hit one bug show its traceback once."""

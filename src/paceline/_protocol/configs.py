@@ -70,6 +70,6 @@ class CoordinatorConfig(Struct, frozen=True, kw_only=True):
     request_fd: int
     public_fd: int | None = None  # and one for other hosts.
     script: str
-    muster: ExpectedWorkers
+    expected: ExpectedWorkers
     folder: str | None = None  # Known once an earlier coordinator has claimed it.
     dashboard: str | None = None  # Where an earlier one served it.

@@ -17,8 +17,8 @@ from torch import nn
 
 from paceline import _device
 from paceline._checkpoint.storage import LocalStorage, RemoteStorage, Storage
-from paceline._launch.fleets.external import placement
-from paceline._launch.fleets.external.enlistment import Enlistment
+from paceline._launch.fleets.torchrun_slurm import placement
+from paceline._launch.fleets.torchrun_slurm.worker import ExternalWorker
 from paceline._monitor.sinks.notebook import NotebookView, page_from_log
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol.configs import CONFIG_VARIABLE, WorkerConfig
@@ -131,7 +131,7 @@ class Launched(Environment):
     launched = True
     exists = entered = False  # In this process.
 
-    def __init__(self, config: WorkerConfig, external: Enlistment | None = None) -> None:
+    def __init__(self, config: WorkerConfig, external: ExternalWorker | None = None) -> None:
         Launched.exists = True
         self.rank, self.joiner, self.flags = config.rank, config.joiner, config.endpoint.flags
         self.device = _device.assigned(config.device)
@@ -177,7 +177,7 @@ class Launched(Environment):
 def find_environment(model: nn.Module, settings: Mapping[str, object]) -> Environment:
     if external := _external():
         _refuse_a_second_run(external)  # The first one's coordinator has gone by now.
-        return Launched(external.ticket(parse_settings(settings).formation_timeout), external)
+        return Launched(external.config(parse_settings(settings).formation_timeout), external)
     return Launched(config) if (config := _config()) else Alone(model)
 
 
@@ -194,17 +194,17 @@ def _config() -> WorkerConfig | None:
 
 
 @functools.cache
-def _external() -> Enlistment | None:
+def _external() -> ExternalWorker | None:
     """For a process that torchrun or srun has started as one of several."""
     if _config():
         with contextlib.suppress(UsageError):
             placement.claim()  # Under `srun paceline run`, the script's children must not.
         return None
     place = None if _is_set(placement.ALONE_VARIABLE) else placement.claim()
-    return Enlistment(place) if place else None
+    return ExternalWorker(place) if place else None
 
 
-def _refuse_a_second_run(external: Enlistment | None) -> None:
+def _refuse_a_second_run(external: ExternalWorker | None) -> None:
     if Launched.entered:
         raise UsageError(
             f"under {external.engine if external else '`paceline run`'} a script has one Run, and "

@@ -44,12 +44,12 @@ class Fleet(AgentFleet):
     def hear(self, connection, message):
         connection.incoming.put(message)
         self._woken.get(timeout=30)
-        self.tend(self.members, partition_s=20.0)
+        self.poll(self.members, partition_s=20.0)
 
     def after(self, seconds):
         for _ in range(seconds):
             self.now += 1
-            self.tend(self.members, partition_s=20.0)
+            self.poll(self.members, partition_s=20.0)
 
     def begin(self):
         for connection, workers in zip(self.opened, (2, 1), strict=True):

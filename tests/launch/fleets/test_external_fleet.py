@@ -6,9 +6,9 @@ import pytest
 
 from paceline import RunFailed
 from paceline._launch.fleets import messages as m
-from paceline._launch.fleets.external.fleet import ExternalFleet
-from paceline._launch.fleets.external.placement import Placement
 from paceline._launch.fleets.interface import WorkerExit
+from paceline._launch.fleets.torchrun_slurm.fleet import ExternalFleet
+from paceline._launch.fleets.torchrun_slurm.placement import Placement
 from paceline._protocol.configs import Endpoint
 from paceline._protocol.records import Ended
 
@@ -66,7 +66,7 @@ class Launcher:
         known = len(self.exits)
         for connection, message in heard:
             self.fleet.deliver(connection, message)
-        self.fleet.tend(self.members, partition_s=300.0)
+        self.fleet.poll(self.members, partition_s=300.0)
         for ended in self.exits[known:]:
             self.fleet.forget(ended)
 

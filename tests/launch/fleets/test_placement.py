@@ -7,10 +7,10 @@ import stat
 import pytest
 
 from paceline import UsageError
-from paceline._launch.fleets.external.enlistment import device_for
-from paceline._launch.fleets.external.placement import first_of, read
-from paceline._launch.fleets.external.rendezvous import FileStore, Rendezvous, port_for
-from paceline._launch.fleets.ray import driver
+from paceline._launch import on_ray
+from paceline._launch.fleets.torchrun_slurm.placement import first_of, read
+from paceline._launch.fleets.torchrun_slurm.rendezvous import FileStore, Rendezvous, port_for
+from paceline._launch.fleets.torchrun_slurm.worker import device_for
 from paceline._launch.request import Launch
 from paceline._protocol.configs import Address
 
@@ -172,10 +172,10 @@ def test_a_file_that_is_not_the_users_own_is_not_believed(tmp_path, monkeypatch)
 def test_bad_flags_for_ray(monkeypatch, address, workers, complaint):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: object())
     with pytest.raises(UsageError, match=complaint):
-        driver.prepare(Launch("train.py", ()), address, workers)
+        on_ray.prepare(Launch("train.py", ()), address, workers)
 
 
 def test_a_missing_ray_names_the_extra(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r"needs the ray package.*\[ray\]"):
-        driver.prepare(Launch("train.py", ()), "auto", None)
+        on_ray.prepare(Launch("train.py", ()), "auto", None)

@@ -83,7 +83,7 @@ def test_a_batch_script_a_lone_task_and_a_tasks_children_have_no_place(jobs, slu
     script.write_text(
         """
 import multiprocessing, subprocess, sys
-from paceline._launch.fleets.external import placement
+from paceline._launch.fleets.torchrun_slurm import placement
 
 def look(who):
     place = placement.claim()

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from paceline._coordinator.cohort.roster import Member
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member
 from paceline._protocol.messages import (
     ExchangeFailed,
     Group,

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from paceline._coordinator.cohort.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.messages import Action, Commit
 from paceline._protocol.progress import Progress
 from paceline._protocol.records import Note

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Set
 
+from paceline._coordinator.cohort.roster import Member
 from paceline._coordinator.membership.lost_workers import REDIAL_S
-from paceline._coordinator.roster import Member
 from paceline._coordinator.run_state import RunState
 from paceline._protocol.configs import ExpectedWorkers
 from paceline._protocol.errors import UsageError

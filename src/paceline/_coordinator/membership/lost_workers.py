@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from paceline._coordinator.roster import Member
+from paceline._coordinator.cohort.roster import Member
 from paceline._coordinator.run_state import RunState
 
 REDIAL_S = 2.0  # Time enough for a live worker whose link broke to be back.

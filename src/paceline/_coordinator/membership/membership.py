@@ -1,10 +1,10 @@
 """Handles every worker that joins, dies, falls silent, crashes or asks to leave."""
 
+from paceline._coordinator.cohort.roster import GONE, Member
 from paceline._coordinator.evaluations import Evaluations
 from paceline._coordinator.membership.admission import Admission
 from paceline._coordinator.membership.lost_workers import LostWorkers
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import GONE, Member
 from paceline._coordinator.run_state import RunState
 from paceline._coordinator.scheduler import Scheduler
 from paceline._coordinator.telemetry import TelemetryRecorder

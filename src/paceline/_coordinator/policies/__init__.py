@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
+from paceline._coordinator.cohort.roster import Member
 from paceline._coordinator.policies.windows import planners
 from paceline._coordinator.policies.windows.rounds import Rounds
-from paceline._coordinator.roster import Member
 from paceline._coordinator.run_state import RunState
 from paceline._protocol.messages import Arrival
 

@@ -91,7 +91,7 @@ class Agent:
                         self._workers.forget(message)
                         self._outbox.put(message)
             if self._workers:
-                self._workers.tend()
+                self._workers.poll()
 
     def _start(self, start: m.Start) -> None:
         if self._workers is None and (start.joiner or not self._unreachable):

@@ -45,7 +45,7 @@ class Fleet(Protocol):
 
     def kill(self, rank: int) -> None: ...
 
-    def tend(self, members: Collection[int], partition_s: float) -> None:
+    def poll(self, members: Collection[int], partition_s: float) -> None:
         """Do periodic work, several times a second. `members` are the coordinator's ranks."""
 
     def close(self) -> None: ...

@@ -95,7 +95,7 @@ class LocalFleet:
             self._children.signal(process, signal.SIGKILL)
             self._killed_at.setdefault(rank, time.monotonic())
 
-    def tend(self, members: Collection[int] = (), partition_s: float = 0.0) -> None:
+    def poll(self, members: Collection[int] = (), partition_s: float = 0.0) -> None:
         """Report processes that outlast SIGKILL, as one in a driver or on a dead mount can."""
         for rank, killed_at in list(self._killed_at.items()):
             process = self._processes[rank]

@@ -68,7 +68,7 @@ class RemoteFleet(ABC, Generic[_C]):
     def forget(self, ended: WorkerExit) -> None:
         self.running.pop(ended.rank, None)
 
-    def tend(self, members: Collection[int], partition_s: float) -> None:
+    def poll(self, members: Collection[int], partition_s: float) -> None:
         while not self._inbox.empty():
             connection, message = self._inbox.get()
             match message:

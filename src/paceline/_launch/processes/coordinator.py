@@ -64,7 +64,7 @@ class CoordinatorProcess:
             request_fd=request_fd,
             public_fd=public_fd[0] if public_fd else None,
             script=self._script,
-            muster=expected,
+            expected=expected,
             folder=folder,
             dashboard=dashboard,
         )

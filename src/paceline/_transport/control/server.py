@@ -91,7 +91,7 @@ class Server:
         self._launcher_is_gone = False
         self._unread: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
         self._shell = CoordinatorShell(
-            Coordinator(config.muster),
+            Coordinator(config.expected),
             config.script,
             self._publish,
             endpoint=config.endpoint,

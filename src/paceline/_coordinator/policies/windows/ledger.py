@@ -3,8 +3,8 @@
 from collections import Counter, deque
 from collections.abc import Mapping
 
+from paceline._coordinator.cohort.roster import Member
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member
 from paceline._protocol import spans
 from paceline._protocol.job import Fingerprint, fingerprint_differences
 from paceline._protocol.messages import WindowReport

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from paceline._coordinator.pacing.tuner import FIRST_WINDOW_STEPS
-from paceline._coordinator.roster import Member
+from paceline._coordinator.cohort.roster import Member
+from paceline._coordinator.policies.windows.tuner import FIRST_WINDOW_STEPS
 from paceline._protocol.progress import Progress
 
 _SLACK = 1.5  # A lease covers this many windows, in case its worker speeds up.

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from paceline._coordinator.pacing.tuner import RoundResult, Tuner
+from paceline._coordinator.cohort.roster import GONE, TRAINING, Member
 from paceline._coordinator.policies.windows.ledger import Ledger, ShardLedger, StreamChecker
 from paceline._coordinator.policies.windows.outer import outer_step
 from paceline._coordinator.policies.windows.planners import Plan, PlanInput, Planner, Steps
-from paceline._coordinator.roster import GONE, TRAINING, Member
+from paceline._coordinator.policies.windows.tuner import RoundResult, Tuner
 from paceline._coordinator.run_state import RunState
 from paceline._protocol import records, run_length, spans
 from paceline._protocol.messages import Action, Arrival, EndWindow, Group, Reduce, Window

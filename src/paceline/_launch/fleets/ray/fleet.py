@@ -64,8 +64,8 @@ class RayFleet(AgentFleet):
         super().forget(ended)
         self._disconnect(self._host_of[ended.rank])  # Its successor may need the actor's room.
 
-    def tend(self, members: Collection[int], partition_s: float) -> None:
-        super().tend(members, math.inf)  # Ray itself gives up on a node that it cannot reach.
+    def poll(self, members: Collection[int], partition_s: float) -> None:
+        super().poll(members, math.inf)  # Ray itself gives up on a node that it cannot reach.
 
     def _connect(self, host: Host) -> "_ActorConnection":
         return _ActorConnection(self._assignment)

@@ -18,10 +18,10 @@ from torch._C._distributed_c10d import TCPStore
 
 from paceline._launch import network
 from paceline._launch.fleets import messages as m
-from paceline._launch.fleets.external.connection import LauncherConnection
-from paceline._launch.fleets.external.placement import ALONE_VARIABLE, Placement
-from paceline._launch.fleets.external.rendezvous import FileStore, LauncherConfig, Rendezvous
 from paceline._launch.fleets.interface import WorkerExit
+from paceline._launch.fleets.torchrun_slurm.connection import LauncherConnection
+from paceline._launch.fleets.torchrun_slurm.placement import ALONE_VARIABLE, Placement
+from paceline._launch.fleets.torchrun_slurm.rendezvous import FileStore, LauncherConfig, Rendezvous
 from paceline._launch.script.bootstrap import Failure
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol.configs import Address, WorkerConfig
@@ -41,7 +41,7 @@ from paceline._transport.wire.frames import Refused
 _RETRY_S = 0.2
 
 
-class Enlistment:
+class ExternalWorker:
     """Gets this process its worker config, and reports its exit. It lasts until then."""
 
     def __init__(self, placement: Placement) -> None:
@@ -53,7 +53,7 @@ class Enlistment:
         self._former_excepthook, sys.excepthook = sys.excepthook, self._excepthook
         atexit.register(self._at_exit)
 
-    def ticket(self, timeout_s: float) -> WorkerConfig:
+    def config(self, timeout_s: float) -> WorkerConfig:
         """Register with the launcher, once, and return this worker's config."""
         if self._config is None:
             store = functools.partial(_TorchrunStore, self._placement, timeout_s)

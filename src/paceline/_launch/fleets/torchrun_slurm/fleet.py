@@ -7,9 +7,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from paceline._launch.fleets import messages as m
-from paceline._launch.fleets.external.placement import Placement
 from paceline._launch.fleets.interface import Post, WorkerExit
 from paceline._launch.fleets.remote import Connection, Received, RemoteFleet
+from paceline._launch.fleets.torchrun_slurm.placement import Placement
 from paceline._protocol.configs import Endpoint
 from paceline._protocol.errors import FAILED_STATUS, RunFailed
 from paceline._protocol.records import Ended

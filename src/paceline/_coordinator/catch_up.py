@@ -1,6 +1,6 @@
 """Sends the committed model to members that lack it: the new, the late and the diverged."""
 
-from paceline._coordinator.roster import Member
+from paceline._coordinator.cohort.roster import Member
 from paceline._coordinator.run_state import RunState
 from paceline._protocol.messages import Group, Transfer
 from paceline._protocol.progress import opening

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from msgspec.structs import replace
 
-from paceline._coordinator.pacing.speed import Speed
+from paceline._coordinator.cohort.speed import Speed
 from paceline._protocol.messages import Arrival, Cohort, Hello, ScriptChanges
 from paceline._protocol.progress import Progress
 from paceline._protocol.sums import Metrics

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from paceline._coordinator.cohort.roster import Member, Roster
 from paceline._coordinator.outbox import Outbox
-from paceline._coordinator.roster import Member, Roster
 from paceline._protocol.settings import Settings
 
 _EVIDENCE_S = 5.0

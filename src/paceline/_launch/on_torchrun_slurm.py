@@ -13,10 +13,10 @@ import sys
 from pathlib import Path
 
 from paceline._launch import launcher
-from paceline._launch.fleets.external.connection import accept_workers
-from paceline._launch.fleets.external.fleet import ExternalFleet
-from paceline._launch.fleets.external.rendezvous import FileStore, LauncherConfig
 from paceline._launch.fleets.interface import Post
+from paceline._launch.fleets.torchrun_slurm.connection import accept_workers
+from paceline._launch.fleets.torchrun_slurm.fleet import ExternalFleet
+from paceline._launch.fleets.torchrun_slurm.rendezvous import FileStore, LauncherConfig
 from paceline._launch.processes.coordinator import CoordinatorProcess
 from paceline._launch.request import Launch
 from paceline._monitor.sinks.terminal import Terminal

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from paceline._launch import network
-from paceline._launch.fleets.external.placement import Placement
+from paceline._launch.fleets.torchrun_slurm.placement import Placement
 from paceline._launch.network import LOOPBACK, TOKEN_VARIABLE
 from paceline._protocol.configs import Address
 from paceline._protocol.errors import UsageError

@@ -4,7 +4,7 @@ import statistics
 from collections import deque
 from itertools import pairwise
 
-from paceline._coordinator.roster import Member
+from paceline._coordinator.cohort.roster import Member
 from paceline._coordinator.run_state import RunState
 from paceline._protocol import spans
 
