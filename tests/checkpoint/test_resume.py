@@ -120,7 +120,7 @@ def test_resume_without_a_folder_takes_the_scripts_newest(jobs):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_kill_in_the_middle_of_a_checkpoint_write(jobs, workers):
     script = jobs.script("""
-        from paceline._training import checkpoint
+        from paceline._checkpoint import formats as checkpoint
 
         save_file = checkpoint.save_file
 
