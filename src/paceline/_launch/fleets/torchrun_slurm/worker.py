@@ -116,7 +116,7 @@ class ExternalWorker:
                 address_file=address_file,
             )
             self._launcher = launcher = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.launcher"],
+                [sys.executable, "-P", "-m", "paceline._launch.on_torchrun_slurm"],
                 env={**os.environ, network.TOKEN_VARIABLE: secret.decode()},
                 stdin=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
