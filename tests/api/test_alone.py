@@ -416,3 +416,25 @@ def test_ctrl_c_ends_a_long_evaluation():
         run.evaluate(score, range(4000))
 
     assert interrupted.value.code == 143 and len(batches) < 4000
+
+
+def test_a_collate_fn_that_is_set_once_the_run_is_made_is_used():
+    model, optimizer = build()
+    loader = torch.utils.data.DataLoader(range(4), 2)
+    run = paceline.Run(model, optimizer, loader, epochs=1)
+    loader.collate_fn = lambda items: [str(run.device), *items]
+    with run, pytest.warns(UserWarning, match="without optimizer.step"):
+        assert list(next(run.epochs())) == [["cpu", 0, 1], ["cpu", 2, 3]]
+
+
+def test_entering_twice_is_refused_and_harms_nothing():
+    model, optimizer = build()
+    with paceline.Run(model, optimizer, DATA, batch_size=50, epochs=1) as run:
+        run.tag(model, "out")
+        with pytest.raises(UsageError, match="entered only once"):
+            run.__enter__()
+        for epoch in run.epochs():
+            for batch in epoch:
+                step(model, optimizer, *batch)
+
+    assert "out/mean" in run.history[0]

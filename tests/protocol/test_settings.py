@@ -110,3 +110,10 @@ def test_the_default_is_every_gpu_or_else_one_cpu():
 def test_devices_that_are_not_there(workers, names, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         choose(workers, names, ["0", "1"])
+
+
+@pytest.mark.parametrize("given", [{"outer": print}, {"guards": ["halve", print]}])
+def test_functions_are_refused_where_they_could_not_reach_the_workers(given):
+    with pytest.raises(UsageError, match="but must be"):
+        parse_settings(given)
+    assert parse_settings(given, with_code=True).outer == "momentum"

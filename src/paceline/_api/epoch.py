@@ -61,7 +61,7 @@ class Epoch:
                 if self._is_at(Phase.IN_BATCHES):
                     _leave_loop(self._runtime, sys._getframe().f_back, driver.end_epoch)
                 raise
-            if batch.should_step and self._is_at(Phase.IN_BATCHES):
+            if batch.should_step and driver.epoch == self._index:
                 driver.step_done()
 
     def _is_at(self, phase: Phase) -> bool:

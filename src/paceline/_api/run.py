@@ -82,7 +82,7 @@ class Run(Monitoring):
         arguments.check_folder(dir, resume)
         environment = find_environment(model, settings)
         device, settings = environment.device, {**settings, **environment.flags}
-        parsed, custom = parse_settings(settings), custom_code(settings)
+        parsed, custom = parse_settings(settings, with_code=True), custom_code(settings)
         folder, resume = environment.folder(dir, resume, parsed)
         if epochs is None and max_steps is None:
             raise UsageError("Run needs epochs= or max_steps=, to know when to end")
@@ -194,11 +194,7 @@ class Run(Monitoring):
         return self._runtime.driver.history
 
     def __enter__(self) -> Self:
-        try:
-            self._runtime.open()
-        except BaseException:
-            self._observer.close()
-            raise
+        self._runtime.open(on_end=self._observer.close)
         return self
 
     def __exit__(
@@ -207,10 +203,7 @@ class Run(Monitoring):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        try:
-            self._observer.close()
-        finally:
-            self._runtime.close(error)
+        self._runtime.close(error)
 
     def epochs(self) -> Iterator[Epoch]:
         """The epochs that are still to do. Leaving this loop ends the run for all workers."""

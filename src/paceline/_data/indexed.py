@@ -31,7 +31,6 @@ class IndexedFeed:
         self._device = device
         self._on_cpu = _device.is_cpu(device)
         self._batched = loader.batch_sampler is not None
-        self._collate = _Collate(loader.collate_fn, self._batched)
         self._dataset: Any = loader.dataset
         if not self._batched and hasattr(loader.dataset, "__getitems__"):
             self._dataset = _WithoutGetItems(loader.dataset)
@@ -51,6 +50,7 @@ class IndexedFeed:
         )
         self._checksum = orders.checksum_of(self._sampler.order)
         self._seed = loader_seed
+        self._collate = _Collate(self._loader.collate_fn, self._batched)
 
     @property
     def can_get_ahead(self) -> bool:

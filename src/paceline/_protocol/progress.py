@@ -48,7 +48,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     Every worker keeps the newest that it took part in, so any of them can write a checkpoint or
     restore a coordinator.
 
-    A pass is one pass over the data. It is one epoch, unless `epoch_steps` cuts it into several.
+    A pass goes through the data once. It is one epoch, unless `epoch_steps` cuts it into several.
     """
 
     seed: int
@@ -63,7 +63,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     empty: int = field(default=0, name="void")  # How many of those positions held nothing.
     step: int = 0  # Of all workers in all epochs.
     slack: int = 0  # Positions that the last of those steps still has room for.
-    # Epochs so far that went on with the pass of the one before, and whether the next will.
+    # Epochs so far that continued the previous epoch's pass, and whether the next will.
     extra_epochs: int = field(default=0, name="parts")
     pass_continues: bool = field(default=False, name="lap_goes_on")
     opening_step: int = 0  # `step` when this epoch opened,
@@ -72,7 +72,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     epoch_s: float = 0.0
     window_s: float | None = None
     stopped: bool = False  # The script asked to end the run.
-    unfinished: bool = field(default=False, name="cut")  # That left a part of this epoch.
+    unfinished: bool = field(default=False, name="cut")  # The stop came in mid-epoch.
     primary: int = 0
     ranks: int = 0  # Ranks below this have been given out.
     failures: int = 0

@@ -193,12 +193,12 @@ _CUSTOM = "your own"
 _WORDS = {"on": "true", "yes": "true", "off": "false", "no": "false"}
 
 
-def parse_settings(given: Mapping[str, object]) -> Settings:
+def parse_settings(given: Mapping[str, object], *, with_code: bool = False) -> Settings:
     """Check settings as the user gave them: Python values, or the text of flags.
 
-    The script's own outer optimizer and guards are code, which stays out of the result.
+    `with_code` allows a script's own outer optimizer and guards, which stay out of the result.
     """
-    values = {name: _parse(name, value) for name, value in given.items()}
+    values = {name: _parse(name, value, with_code) for name, value in given.items()}
     values = {name: value for name, value in values.items() if value is not None}
     _POLICY_RULES[values.get("policy", "cadence")](values)
     _refuse_contradictions(values)
@@ -207,17 +207,17 @@ def parse_settings(given: Mapping[str, object]) -> Settings:
     return Settings(**values)
 
 
-def _parse(name: str, given: object) -> Any:
+def _parse(name: str, given: object, with_code: bool) -> Any:
     if name not in SETTINGS:
         near = difflib.get_close_matches(name, SETTINGS, n=1)
         hint = f"did you mean {near[0]}?" if near else f"the settings are {', '.join(SETTINGS)}"
         raise UsageError(f"unknown setting {name!r}; {hint}")
-    value = given
-    if name == "outer" and callable(value):
+    if with_code and name == "outer" and callable(given):
         return _CUSTOM
-    if name == "guards" and (callable(value) or isinstance(value, list | tuple)):
-        value = [each for each in ([value] if callable(value) else value) if not callable(each)]
-    elif isinstance(value, str):
+    if with_code and name == "guards" and (callable(given) or isinstance(given, list | tuple)):
+        given = [each for each in ([given] if callable(given) else given) if not callable(each)]
+    value = given
+    if isinstance(value, str):
         text = value.strip().lower()
         if name in ("speed_hints", "shares"):
             value = [_number(part) for part in text.split(",")]

@@ -230,7 +230,7 @@ class CommittedStore:
         self.restore()
 
     def state_dict_keys(self) -> dict[str, str | Tensor]:
-        """For each key of the bare module's `state_dict`, its slot's name, or else its tensor."""
+        """For each key of the bare module's `state_dict`, its `TensorRef`'s name or its tensor."""
         refs = tensors_of(self._model)
         if not self._has_layout(refs):
             return {ref.name: ref.name for ref in self._refs if not ref.cache}

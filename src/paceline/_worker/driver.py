@@ -44,7 +44,7 @@ class StepDriver:
         self._session = session
         self._strategy = strategy_for(context, session)
         self._left_epochs = False  # The run ends at the script's next call.
-        self._metrics: Metrics = {}  # Of the latest epoch, and not yet known to the cohort.
+        self._metrics: Metrics = {}  # Logged after the latest batch loop, and not yet sent.
 
     @property
     def step(self) -> int:
@@ -116,7 +116,8 @@ class StepDriver:
 
     def step_done(self) -> None:
         """The script has dealt with a batch whose `should_step` was true."""
-        self._strategy.step_done()
+        if self.phase is Phase.IN_BATCHES:
+            self._strategy.step_done()
 
     def end_epoch(self, *, later: bool = False) -> None:
         """Leave the batch loop early, which ends the epoch for all workers.

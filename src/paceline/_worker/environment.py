@@ -126,7 +126,7 @@ class Alone(Environment):
 
 
 class Launched(Environment):
-    """One of a launcher's workers. `external` is its link to that, if torchrun or srun began it."""
+    """A launcher's worker. Under torchrun or srun, `external` is its connection to the launcher."""
 
     launched = True
     exists = entered = False  # In this process.
@@ -177,7 +177,9 @@ class Launched(Environment):
 def find_environment(model: nn.Module, settings: Mapping[str, object]) -> Environment:
     if external := _external():
         _refuse_a_second_run(external)  # The first one's coordinator has gone by now.
-        return Launched(external.config(parse_settings(settings).formation_timeout), external)
+        return Launched(
+            external.config(parse_settings(settings, with_code=True).formation_timeout), external
+        )
     return Launched(config) if (config := _config()) else Alone(model)
 
 

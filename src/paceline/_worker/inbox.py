@@ -58,7 +58,7 @@ class Inbox:
         self._touched_at = self._now()
 
     def has_news(self) -> bool:
-        self.touch()
+        self._touched_at = self._now()
         return bool(self._seen) or not self._queue.empty()
 
     def has_dismissal(self) -> bool:

@@ -83,10 +83,11 @@ class WorkerRuntime:
         self._checkpoint_hooks: list[Callable[[Path], None]] = []
         self._epoch_meter = Meter({})  # For what is logged after a batch loop.
 
-    def open(self) -> None:
-        """Join the run, and return with the cohort's model."""
+    def open(self, on_end: Callable[[], None]) -> None:
+        """Join the run, and return with the cohort's model. `on_end` may still `describe`."""
         if self._state != "new":
             raise UsageError("a Run can be entered only once; make a new one")
+        self._on_end = on_end
         with contextlib.ExitStack() as cleanup:
             self._open(cleanup)
             self._cleanup = cleanup.pop_all()
@@ -97,6 +98,7 @@ class WorkerRuntime:
             self._cleanup.__exit__(type(error), error, error.__traceback__)
             return
         with self._cleanup:
+            self._on_end()
             self._telemetry.send_now()
             self.driver.finish()
 
@@ -236,6 +238,7 @@ class WorkerRuntime:
         return randomness.seed_for(purpose, progress.seed, self.environment.rank, progress.round)
 
     def _tear_down(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._on_end()
         self._state = "closed"
         at_once = isinstance(error, KeyboardInterrupt | Interrupted) and not self.session.dismissed
         try:

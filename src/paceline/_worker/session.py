@@ -112,7 +112,7 @@ class Session:
     def wait(self, *, overlap: bool = False) -> Release:
         """Obey commands until one lets the script go on. The link sees to it that one comes.
 
-        With `overlap`, a reduce that includes this worker's window is one such.
+        With `overlap`, return as soon as this worker's reduce has begun in the background.
         """
         try:
             self._context.exchanger.wait()

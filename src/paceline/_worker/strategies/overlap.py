@@ -35,16 +35,19 @@ class OverlappedWindows(Windows):
         resets, commit = session.resets, replica.progress.commit
         replica.overlap.detach()
         release = session.wait()
-        if isinstance(release, Window):
-            if release.deadline_s:
-                # It came during the last step, and the other workers' clocks have run since.
-                late_s = context.now() - context.inbox.window_came_at
-                release = replace(release, deadline_s=max(0.0, release.deadline_s - late_s))
-            merged = session.resets == resets and replica.progress.commit != commit
-            if merged and spans.cut(release.lease, window.positions)[0] == window.trained:
-                replica.overlap.reapply()
-                window.order, window.overlaps = release, 0
-                return window
-        replica.drop_window()
-        context.meter.take()
+        merged = session.resets == resets and replica.progress.commit != commit
+        lease = release.lease if isinstance(release, Window) else None
+        kept = merged and lease and spans.cut(lease, window.positions)[0] == window.trained
+        if kept:
+            replica.overlap.reapply()
+        else:
+            replica.drop_window()
+            context.meter.take()
+        if isinstance(release, Window) and release.deadline_s:
+            # It came during the last step, and the other workers' clocks have run since.
+            late_s = context.now() - context.inbox.window_came_at
+            release = replace(release, deadline_s=max(0.0, release.deadline_s - late_s))
+        if kept and isinstance(release, Window):
+            window.order, window.overlaps = release, 0
+            return window
         return self._open(release)
