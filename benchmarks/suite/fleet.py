@@ -13,7 +13,7 @@ import msgspec
 
 from paceline._launch import launcher
 from paceline._launch.fleets.interface import WorkerExit
-from paceline._launch.network import relayed
+from paceline._launch.network import CoordinatorAddress
 from paceline._launch.processes.children import describe_exit
 from paceline._launch.processes.coordinator import CoordinatorProcess
 from paceline._launch.request import Launch
@@ -124,9 +124,8 @@ class _ForkedFleet:
         self._hosts.enter(1)
         config = msgspec.json.decode(configs.recv_bytes(), type=WorkerConfig)
         remote = config.endpoint
-        with relayed(
-            [Address(remote.host, remote.port)], remote.secret, "second", remote.flags
-        ) as (endpoint, host):
+        at = CoordinatorAddress(remote.secret, remote.port, (remote.host,))
+        with at.relay("second", remote.flags) as (endpoint, host):
             config = msgspec.structs.replace(config, endpoint=endpoint, remote_host=host)
             worker.send_bytes(msgspec.json.encode(config))
             signal.pause()

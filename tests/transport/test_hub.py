@@ -25,13 +25,7 @@ from paceline._transport.checkpoint_server import CheckpointServer
 from paceline._transport.gateway import Gateway
 from paceline._transport.relay import Relay
 from paceline._transport.wire import dial, frames, streams, tls
-from paceline._transport.wire.streams import (
-    Acceptor,
-    EventLoopThread,
-    Stream,
-    accepted_stream,
-    splice,
-)
+from paceline._transport.wire.streams import EventLoopThread, Stream, accepted_stream, splice
 
 SECRET = b"the secret of this run"
 CHECKPOINT = Path(__file__).parent.parent / "formats/1/checkpoints/000000005-epoch"
@@ -72,9 +66,7 @@ class Head:
 class Member:
     def __init__(self, endpoint, index, size, neighbours, superseded, stack):
         self.index, self._size, self._neighbours = index, size, neighbours
-        self.exchange = HubExchange(
-            lambda request: dial.Request(endpoint, request, 60).socket, superseded
-        )
+        self.exchange = HubExchange(lambda request: dial.request(endpoint, request, 60), superseded)
         stack.callback(self.exchange.close)
 
     def enter(self, group):
@@ -275,7 +267,7 @@ def test_a_proxy_with_a_certificate_of_its_own_gets_no_link_through(head):
 
     listener = socket.create_server(("127.0.0.1", 0))
     with listener, contextlib.closing(EventLoopThread("proxy")) as background:
-        background.start(Acceptor().accept(listener, pass_on))
+        background.start(streams.accept(listener, pass_on))
         with pytest.raises(RunFailed, match="wrong secret"):
             head.relay(Address(*listener.getsockname()))
 

@@ -22,7 +22,7 @@ from paceline._monitor.sinks import exports
 from paceline._monitor.sinks.notebook import NotebookView
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._monitor.summary.summary import Summary
-from paceline._protocol.errors import FAILED_STATUS, UsageError, signal_status
+from paceline._protocol.errors import FAILED_STATUS, UsageError, headline, signal_status
 from paceline._protocol.messages import Describe
 from paceline._protocol.records import Ended
 from paceline._protocol.settings import parse_settings
@@ -241,5 +241,4 @@ def _ending(error: BaseException | None) -> Ended:
         for signum in (signal.SIGINT, signal.SIGTERM):
             if error.code == signal_status(signum):
                 return Ended(signal_status(signum), f"interrupted by {signum.name}")
-    headline = str(error).strip().partition("\n")[0][:500]
-    return Ended(FAILED_STATUS, f"the script raised {type(error).__name__}: {headline}")
+    return Ended(FAILED_STATUS, f"the script raised {type(error).__name__}: {headline(error)}")

@@ -15,7 +15,8 @@ from paceline._doctor.messages import Speed
 from paceline._protocol.configs import Endpoint
 from paceline._transport.checkpoint_server import CheckpointServer
 from paceline._transport.gateway import Gateway
-from paceline._transport.wire.streams import CHUNK_BYTES, Acceptor, EventLoopThread, Stream
+from paceline._transport.wire.frames import client_handshake
+from paceline._transport.wire.streams import CHUNK_BYTES, EventLoopThread, Stream, serve
 
 MEASURE_S = 20.0
 
@@ -39,7 +40,7 @@ def serving(public: socket.socket, secret: bytes) -> Iterator[None]:
         socket.create_server(("127.0.0.1", 0)) as local,
         contextlib.closing(EventLoopThread("paceline-bandwidth")) as background,
     ):
-        background.start(Acceptor().serve(inner, secret, answer))
+        background.start(serve(inner, secret, answer))
         endpoint = Endpoint("127.0.0.1", inner.getsockname()[1], secret, {})
         checkpoints = CheckpointServer("", lambda: None)
         gateway = Gateway(endpoint, checkpoints, local=local, public=public, refused=lambda _: None)
@@ -51,7 +52,7 @@ async def measure(relay: Endpoint) -> Speed:
     async with asyncio.timeout(MEASURE_S):
         link = Stream(*await asyncio.open_connection(relay.host, relay.port, limit=CHUNK_BYTES))
         with contextlib.closing(link):
-            await link.client_handshake(relay.secret)
+            await link.shake_hands(client_handshake(relay.secret))
             return Speed(await _rate(link, up=True), await _rate(link, up=False))
 
 

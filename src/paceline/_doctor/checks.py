@@ -6,6 +6,7 @@ import functools
 import ipaddress
 import queue
 import secrets
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +22,7 @@ from paceline._doctor.report import Check
 from paceline._launch import network
 from paceline._launch.cluster.spec import Cluster
 from paceline._launch.fleets.ssh import shell as ssh
-from paceline._launch.supervisor import Signal, next_event, supervising
+from paceline._launch.supervisor import next_event, supervising
 from paceline._protocol.configs import Address
 from paceline._protocol.errors import UsageError
 
@@ -139,8 +140,8 @@ def run_checks(cluster: Cluster, waiting: Callable[[Sequence[HostResults]], None
         done = _in_background(lambda: _check_all(probes, secret, networked=not trouble))
         signum, noticed_at = None, time.monotonic()
         while not done.done() and signum is None:
-            if isinstance(event := next_event(events), Signal):
-                signum = event.signum
+            if isinstance(event := next_event(events), signal.Signals):
+                signum = event
             elif time.monotonic() > noticed_at + _NOTICE_S:
                 noticed_at = time.monotonic()
                 waiting([probe.results for probe in probes if probe.results.pending])

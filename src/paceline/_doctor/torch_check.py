@@ -11,6 +11,7 @@ from types import ModuleType
 import msgspec
 
 from paceline._doctor import messages as m
+from paceline._protocol.errors import headline
 
 
 def _try_gpu(torch: ModuleType, index: int) -> m.Gpu | m.Failed:
@@ -19,7 +20,7 @@ def _try_gpu(torch: ModuleType, index: int) -> m.Gpu | m.Failed:
         (torch.ones(1, device=f"cuda:{index}") + 1).item()
         return m.Gpu(torch.cuda.get_device_name(index))
     except Exception as error:
-        return m.Failed(str(error).strip().partition("\n")[0] or type(error).__name__)
+        return m.Failed(headline(error) or type(error).__name__)
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from paceline._launch.fleets.interface import WorkerExit
 from paceline._launch.fleets.local import LocalFleet
 from paceline._launch.processes.output import worker_output
 from paceline._launch.request import Launch
-from paceline._launch.supervisor import EXIT_GRACE_S, EventQueue, Signal, Supervisor, supervising
+from paceline._launch.supervisor import EXIT_GRACE_S, EventQueue, Supervisor, supervising
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._monitor.summary.status import Status, read_status
 from paceline._protocol import messages as m
@@ -107,7 +107,8 @@ def connect(target: str, token_file: Path | None, interface: str = "") -> Iterat
         own = network.address_of(host, interface)
     except UsageError as error:
         raise UsageError(f"--interface {error}") from None
-    with network.relayed([address], network.given_secret(token_file), host, {}, own) as relayed:
+    at = network.CoordinatorAddress(network.given_secret(token_file), address.port, (address.host,))
+    with at.relay(host, {}, own) as relayed:
         yield RunClient(target, *relayed)
 
 
@@ -126,8 +127,10 @@ def join(client: RunClient, launch: Launch, terminal: Terminal) -> int:
     return supervisor.explain()
 
 
-class _JoinSupervisor(Supervisor[LocalFleet]):
+class _JoinSupervisor(Supervisor):
     """Supervises workers that have joined another launcher's run."""
+
+    _fleet: LocalFleet
 
     def __init__(self, fleet: LocalFleet, events: EventQueue, terminal: Terminal) -> None:
         super().__init__(fleet, events, terminal)
@@ -153,11 +156,11 @@ class _JoinSupervisor(Supervisor[LocalFleet]):
                 if event.code == USAGE_STATUS:  # With any other, it may have trained.
                     worker_output.drop_repeats(event.rank)
                 self._record_exit(event)
-            case Signal(signum) if self._signum is None:
-                self._signum = signum
+            case signal.Signals() if self._signum is None:
+                self._signum = event
                 self._terminal.warn("committing and leaving; press Ctrl-C again to stop at once")
                 self._fleet.signal(signal.SIGTERM)
-            case Signal(signal.SIGINT):
+            case signal.SIGINT:
                 self._kill_all()
             case Status():
                 spared = ("left", "present") if event.phase == "completed" else ("left",)

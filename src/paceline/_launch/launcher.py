@@ -18,7 +18,7 @@ from paceline._launch.processes.children import Children, describe_exit
 from paceline._launch.processes.coordinator import CoordinatorExit, CoordinatorProcess
 from paceline._launch.processes.output import worker_output
 from paceline._launch.request import Launch
-from paceline._launch.supervisor import EXIT_GRACE_S, EventQueue, Signal, Supervisor, supervising
+from paceline._launch.supervisor import EXIT_GRACE_S, EventQueue, Supervisor, supervising
 from paceline._monitor.recorder import Recorder
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol import records as r
@@ -80,7 +80,7 @@ def run(launch: Launch, terminal: Terminal, make_fleet: MakeFleet = _ssh_or_loca
         launch = again
 
 
-class _Launcher(Supervisor[Fleet]):
+class _Launcher(Supervisor):
     """Supervises a run's coordinator and workers, restarts them, and settles the exit status."""
 
     def __init__(
@@ -169,8 +169,8 @@ class _Launcher(Supervisor[Fleet]):
 
     def _on_event(self, event: object) -> None:
         match event:
-            case Signal(signum):
-                self._on_signal(signum)
+            case signal.Signals():
+                self._on_signal(event)
             case WorkerExit():
                 self._on_worker_exit(event)
             case CoordinatorExit(code):

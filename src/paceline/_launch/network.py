@@ -1,13 +1,13 @@
 """How hosts reach a run: its token, its listening sockets, and a remote host's relay."""
 
-import contextlib
 import errno
 import os
 import re
 import secrets
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psutil
@@ -35,30 +35,19 @@ class CoordinatorAddress(Struct, frozen=True):
     after_ssh_client: bool = False  # after the address from which ssh came.
     tunnel: str | None = None  # Or else the socket that ssh forwards.
 
+    @contextmanager
     def relay(
-        self, host: str, flags: Mapping[str, str], own_address: str | None
-    ) -> contextlib.AbstractContextManager[tuple[Endpoint, RemoteHost]]:
+        self, host: str, flags: Mapping[str, str], own_address: str | None = None
+    ) -> Iterator[tuple[Endpoint, RemoteHost]]:
+        """Run a relay for this host's workers, and yield what they need. Raises `RunFailed`."""
         client = os.environ.get("SSH_CONNECTION", "").split()[:1] if self.after_ssh_client else []
         direct = [Address(name, self.port) for name in dict.fromkeys([*client, *self.names])]
-        addresses: Sequence[Address | str] = [self.tunnel] if self.tunnel else direct
-        return relayed(addresses, self.secret, host, flags, own_address)
-
-
-@contextlib.contextmanager
-def relayed(
-    addresses: Sequence[Address | str],
-    secret: bytes,
-    host: str,
-    flags: Mapping[str, str],
-    own_address: str | None = None,
-) -> Iterator[tuple[Endpoint, RemoteHost]]:
-    """Run a relay for this host's workers, and yield what they need of it. Raises `RunFailed`."""
-    with (
-        contextlib.closing(Relay(addresses, secret)) as relay,
-        tempfile.TemporaryDirectory(prefix="paceline-", ignore_cleanup_errors=True) as spool,
-    ):
-        route = replace(relay.route, address=own_address or relay.route.address)
-        yield relay.endpoint(flags), RemoteHost(host=host, route=route, spool=spool)
+        with (
+            closing(Relay([self.tunnel] if self.tunnel else direct, self.secret)) as relay,
+            tempfile.TemporaryDirectory(prefix="paceline-", ignore_cleanup_errors=True) as spool,
+        ):
+            route = replace(relay.route, address=own_address or relay.route.address)
+            yield relay.endpoint(flags), RemoteHost(host=host, route=route, spool=spool)
 
 
 def address_of(host: str, interface: str | None) -> str | None:

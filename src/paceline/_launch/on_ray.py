@@ -17,7 +17,7 @@ from paceline._launch.processes.coordinator import CoordinatorProcess
 from paceline._launch.request import Launch, forwarded_environment
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol.configs import Address
-from paceline._protocol.errors import RunFailed, UsageError
+from paceline._protocol.errors import RunFailed, UsageError, headline
 from paceline._protocol.settings import parse_settings
 
 _LOCAL = "local"
@@ -58,8 +58,7 @@ def run(launch: Launch, address: str, workers: int | None, terminal: Terminal) -
             **own if address == _LOCAL else {},
         )
     except (OSError, ValueError, RuntimeError) as error:
-        why = str(error).strip().partition("\n")[0]
-        raise RunFailed(f"cannot use Ray at {address}: {why}") from None
+        raise RunFailed(f"cannot use Ray at {address}: {headline(error)}") from None
 
     def make_fleet(launch: Launch, coordinator: CoordinatorProcess, _: object, post: Post) -> Fleet:
         assert launch.listen is not None and coordinator.public_port is not None

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from paceline._launch import launcher
 from paceline._launch.fleets.interface import Post
-from paceline._launch.fleets.torchrun_slurm.connection import accept_workers
-from paceline._launch.fleets.torchrun_slurm.fleet import ExternalFleet
+from paceline._launch.fleets.torchrun_slurm.fleet import ExternalFleet, accept_workers
 from paceline._launch.fleets.torchrun_slurm.rendezvous import FileStore, LauncherConfig
 from paceline._launch.processes.coordinator import CoordinatorProcess
 from paceline._launch.request import Launch

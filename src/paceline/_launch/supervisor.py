@@ -8,8 +8,6 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from paceline._launch.fleets.interface import Fleet, WorkerExit
 from paceline._launch.processes.children import Children
@@ -23,13 +21,6 @@ EXIT_GRACE_S = 10.0  # From the end of a run, for the workers that did not finis
 _POLL_S = 0.1
 
 EventQueue = queue.SimpleQueue[object]  # From threads and signal handlers to the main loop.
-
-
-@dataclass(frozen=True)
-class Signal:
-    """A signal that this process has received."""
-
-    signum: int
 
 
 def next_event(events: EventQueue) -> object:
@@ -47,7 +38,7 @@ def supervising() -> Iterator[tuple[EventQueue, Children]]:
         signums.append(signal.SIGHUP)
     if threading.current_thread() is not threading.main_thread():
         signums = []  # Python gives them only to the main one.
-    before = {n: signal.signal(n, lambda got, _: events.put(Signal(got))) for n in signums}
+    before = {n: signal.signal(n, lambda got, _: events.put(signal.Signals(got))) for n in signums}
     try:
         with worker_output.holding_repeats(), Children() as children:
             yield events, children
@@ -56,13 +47,10 @@ def supervising() -> Iterator[tuple[EventQueue, Children]]:
             signal.signal(signum, handler)
 
 
-_F = TypeVar("_F", bound=Fleet)
-
-
-class Supervisor(ABC, Generic[_F]):
+class Supervisor(ABC):
     """Watches a fleet's workers until they have exited. A subclass decides what events mean."""
 
-    def __init__(self, fleet: _F, events: EventQueue, terminal: Terminal) -> None:
+    def __init__(self, fleet: Fleet, events: EventQueue, terminal: Terminal) -> None:
         self._fleet, self._events, self._terminal = fleet, events, terminal
         self._settings = Settings()
         self._members: dict[int, Worker] = {}  # The coordinator's, as far as they are known.

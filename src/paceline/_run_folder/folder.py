@@ -6,8 +6,10 @@ import itertools
 import json
 import os
 import re
+import secrets
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -72,13 +74,14 @@ class RunFolder:
     def mark(self, script: str) -> None:
         """Note that a run has begun here."""
         if not (self.path / _MARKER).exists():
-            _write_whole(self.path / _MARKER, json.dumps({"format": FORMAT, "script": script}))
+            text = json.dumps({"format": FORMAT, "script": script})
+            write_whole(self.path / _MARKER, [text.encode(), b"\n"], mode=0o644)
 
     def publish_endpoint(self, endpoint: Endpoint, *, public: bool) -> None:
         """Let this user's `paceline join` find the run, and take the token to other hosts."""
         if public:
-            _write_whole(self.path / TOKEN, endpoint.secret.decode(), mode=0o600)
-        _write_whole(self.path / _ENDPOINT, msgspec.json.encode(endpoint).decode(), mode=0o600)
+            write_whole(self.path / TOKEN, [endpoint.secret, b"\n"], mode=0o600)
+        write_whole(self.path / _ENDPOINT, [msgspec.json.encode(endpoint), b"\n"], mode=0o600)
 
     def release(self) -> None:
         with contextlib.suppress(OSError, UsageError):
@@ -191,12 +194,16 @@ def _make_new(runs: Path, script: str) -> Path:
     return path
 
 
-def _write_whole(path: Path, text: str, mode: int = 0o644) -> None:
-    draft = path.with_name(f"{path.name}.tmp")
-    draft.unlink(missing_ok=True)
-    with os.fdopen(os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode), "w") as file:
-        file.write(text + "\n")
-    draft.replace(path)
+def write_whole(path: Path, pieces: Iterable[bytes], mode: int = 0o666) -> None:
+    """Replace a file in one step, so that no reader finds a part of it."""
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with os.fdopen(os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode), "wb") as file:
+            file.writelines(pieces)
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def _in_use(path: Path) -> UsageError:

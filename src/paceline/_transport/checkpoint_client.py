@@ -65,7 +65,7 @@ class CheckpointClient:
 
     def _attempt(self, request: requests.Request, transfer: Callable[[IO[bytes]], Any]) -> Any:
         try:
-            with dial.Request(self._endpoint, request, self._timeout_s).socket as sock:
+            with dial.request(self._endpoint, request, self._timeout_s) as sock:
                 link = cast(IO[bytes], sock.makefile("rwb"))
                 try:
                     return transfer(link)

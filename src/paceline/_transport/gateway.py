@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import socket
 from collections.abc import Callable
 
@@ -11,7 +10,7 @@ from paceline._protocol.requests import JoinHub, RelayedControl, Request
 from paceline._transport.checkpoint_server import CheckpointServer
 from paceline._transport.hub import Hub
 from paceline._transport.wire import tls
-from paceline._transport.wire.streams import Acceptor, EventLoopThread, Stream, splice
+from paceline._transport.wire.streams import EventLoopThread, Stream, serve, splice
 
 
 class Gateway:
@@ -34,10 +33,11 @@ class Gateway:
         self._checkpoints = checkpoints
         self._hub = Hub()
         self._loop = EventLoopThread("paceline-gateway")
-        serve = functools.partial(Acceptor().serve, secret=endpoint.secret, handle=self._route)
-        self._loop.start(serve(local))
+        self._loop.start(serve(local, endpoint.secret, self._route))
         if public:
-            self._loop.start(serve(public, identity=tls.server_context(), refused=refused))
+            self._loop.start(
+                serve(public, endpoint.secret, self._route, tls.server_context(), refused)
+            )
 
     def close(self) -> None:
         self._loop.close()

@@ -18,7 +18,6 @@ from torch import nn
 from paceline import _device
 from paceline._checkpoint.storage import LocalStorage, RemoteStorage, Storage
 from paceline._launch.fleets.torchrun_slurm import placement
-from paceline._launch.fleets.torchrun_slurm.worker import ExternalWorker
 from paceline._monitor.sinks.notebook import NotebookView, page_from_log
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol.configs import CONFIG_VARIABLE, WorkerConfig
@@ -31,6 +30,7 @@ from paceline._run_folder.folder import checkpoints_in, notebook_shell, script_n
 from paceline._transport.checkpoint_client import CheckpointClient
 from paceline._transport.control.link import Link, Listener, LocalLink, SocketLink
 from paceline._transport.wire import dial
+from paceline._worker.external import ExternalWorker
 
 _JOIN_HUB_S = 30.0
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
@@ -146,7 +146,7 @@ class Launched(Environment):
         return super().folder(self._config.dir or dir_, self._config.resume or resume, settings)
 
     def join_hub(self, request: JoinHub) -> socket.socket:
-        return dial.Request(self._config.endpoint, request, _JOIN_HUB_S).socket
+        return dial.request(self._config.endpoint, request, _JOIN_HUB_S)
 
     def storage(self, settings: Settings) -> Storage:
         config, home = self._config, Path(self._config.home)

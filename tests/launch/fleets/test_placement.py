@@ -10,9 +10,9 @@ from paceline import UsageError
 from paceline._launch import on_ray
 from paceline._launch.fleets.torchrun_slurm.placement import first_of, read
 from paceline._launch.fleets.torchrun_slurm.rendezvous import FileStore, Rendezvous, port_for
-from paceline._launch.fleets.torchrun_slurm.worker import device_for
 from paceline._launch.request import Launch
 from paceline._protocol.configs import Address
+from paceline._worker.external import device_for
 
 SRUN = {
     "SLURM_JOB_ID": "71",

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 from paceline._launch.fleets import messages as m
 from paceline._launch.fleets.interface import Post, WorkerExit
@@ -39,10 +39,7 @@ class AgentConnection(Connection, Protocol):
         """Drop the connection, without waiting for the agent."""
 
 
-_C = TypeVar("_C", bound=Connection)
-
-
-class RemoteFleet(ABC, Generic[_C]):
+class RemoteFleet(ABC):
     """A `Fleet` of workers behind connections. It handles heartbeats, output and exits.
 
     Other threads call only `deliver`, so all decisions are made on the main loop.
@@ -51,12 +48,14 @@ class RemoteFleet(ABC, Generic[_C]):
     def __init__(self, post: Post) -> None:
         self.running: dict[int, int] = {}
         self._post = post
-        self._inbox: SimpleQueue[tuple[_C, Received]] = SimpleQueue()
-        self._heard_at: dict[_C, float] = {}  # From a connection's first message until it ends.
-        self._connections: dict[int, _C] = {}  # By rank, for workers that have not ended.
+        self._inbox: SimpleQueue[tuple[Connection, Received]] = SimpleQueue()
+        self._heard_at: dict[
+            Connection, float
+        ] = {}  # From a connection's first message until it ends.
+        self._connections: dict[int, Connection] = {}  # By rank, for workers that have not ended.
         self._heartbeat_at = 0.0
 
-    def deliver(self, connection: _C, message: Received) -> None:
+    def deliver(self, connection: Connection, message: Received) -> None:
         """Take in a message. Output is written here, so that a slow terminal slows its sender."""
         self._heard_at[connection] = time.monotonic()
         if isinstance(message, m.Output):
@@ -92,7 +91,9 @@ class RemoteFleet(ABC, Generic[_C]):
         self._report(WorkerExit(rank, self.running[rank], -signum, how))
 
     @abstractmethod
-    def _on_message(self, connection: _C, message: Received, members: Collection[int]) -> None: ...
+    def _on_message(
+        self, connection: Connection, message: Received, members: Collection[int]
+    ) -> None: ...
 
     @abstractmethod
     def _check(self, now: float, members: Collection[int], partition_s: float) -> None: ...
@@ -108,10 +109,9 @@ class Host:
     ready: m.Ready | None = None  # From its latest agent.
     error: Exception | None = None  # Why the latest attempt to connect failed.
     retry_at: float = 0.0
-    first_rank: int = 0
 
 
-class AgentFleet(RemoteFleet[AgentConnection]):
+class AgentFleet(RemoteFleet):
     """Runs workers through an agent on each host, and connects again to restart a worker."""
 
     RETRY_S = 0.0  # Between the end of a host's connection and its next.
@@ -138,14 +138,13 @@ class AgentFleet(RemoteFleet[AgentConnection]):
             raise kind("\n".join(map(str, errors)))
         for host in self._hosts:
             assert host.ready is not None
-            host.first_rank = len(self._host_of)
             self._host_of += [host] * len(host.ready.devices)
         return len(self._host_of)
 
     def start(self, rank: int, *, joiner: bool) -> None:
         host, self.running[rank] = self._host_of[rank], 0
         if joiner or host.connected:
-            self._waiting[rank] = m.Start(rank, host.first_rank, joiner)
+            self._waiting[rank] = m.Start(rank, self._host_of.index(host), joiner)
             self._send_starts()
         else:
             self._give_up(rank, "lost its host")
@@ -192,7 +191,7 @@ class AgentFleet(RemoteFleet[AgentConnection]):
         host.connection, host.connected = None, False
         host.retry_at = time.monotonic() + self.RETRY_S
 
-    def _on_message(self, connection: AgentConnection, message: Received, _: object) -> None:
+    def _on_message(self, connection: Connection, message: Received, _: object) -> None:
         host = next((host for host in self._hosts if host.connection is connection), None)
         if host is None:
             return
@@ -217,10 +216,11 @@ class AgentFleet(RemoteFleet[AgentConnection]):
                 self._give_up(rank, how)
         suspended, self._checked_at = now > self._checked_at + _SUSPENDED_S, now
         killing = {self._connections[rank] for rank in self._killed}
-        for connection, heard_at in list(self._heard_at.items()):
+        for connection in (h.connection for h in self._hosts if h.connection and h.connected):
+            timeout_s = _KILL_S if connection in killing else partition_s
             if suspended:
                 self._heard_at[connection] = now
-            elif now > heard_at + (_KILL_S if connection in killing else partition_s):
+            elif now > self._heard_at[connection] + timeout_s:
                 connection.kill()
         self._send_starts()
 

@@ -14,6 +14,8 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from paceline._protocol.errors import headline
+
 
 class Hooks:
     """A set of such hooks, which are removed together."""
@@ -54,8 +56,7 @@ def _reduce(table: dict[int, Any], protocol: int, *, hidden: set[int]) -> tuple[
 
 
 def describe(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+    return ": ".join(filter(None, (type(error).__name__, headline(error))))
 
 
 def warn_from_hook(text: str) -> None:

@@ -1,10 +1,8 @@
 """Writes a run's summary as files: the report, a table, and plain text."""
 
-import contextlib
 import csv
 import io
 import os
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from paceline._monitor.sinks.document import document
 from paceline._monitor.sinks.updates import PageUpdater
 from paceline._monitor.summary.summary import Summary
 from paceline._protocol.errors import UsageError
+from paceline._run_folder.folder import write_whole
 
 REPORT = "report.html"
 
@@ -24,27 +23,18 @@ _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 def save(path: str | os.PathLike[str], pieces: Iterable[str]) -> None:
     """Write a file whole or not at all. Raises `UsageError` if it cannot."""
     target = Path(path).expanduser()
+    encoded = (piece.encode(errors="backslashreplace") for piece in pieces)
     try:
         # A device or a pipe is added to and never replaced, even if /dev/stdout leads to a file.
         if target.exists() and (not target.is_file() or target.parent in _DEVICES):
-            return _write(target, "a", pieces)
+            with target.open("ab") as file:
+                return file.writelines(encoded)
         target = target.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{os.getpid()}-{threading.get_ident()}.tmp")
-        try:
-            _write(draft, "w", pieces)
-            draft.replace(target)
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        write_whole(target, encoded)
     except OSError as error:
         why = "a part of that path is a file" if isinstance(error, FileExistsError) else None
         raise UsageError(f"cannot write {path}: {why or error.strerror}") from None
-
-
-def _write(path: Path, mode: str, pieces: Iterable[str]) -> None:
-    with path.open(mode, encoding="utf-8", errors="backslashreplace", newline="") as file:
-        file.writelines(pieces)
 
 
 def report(summary: Summary, *, live: bool) -> Iterator[str]:
@@ -74,12 +64,8 @@ def text_log(summary: Summary) -> Iterator[str]:
     for epoch in summary.epochs:
         yield formatting.epoch_line(epoch, summary.estimator.epochs, None, summary.unit) + "\n"
     for notice in summary.notices:
-        yield (
-            formatting.printable(
-                f"# {formatting.clock(summary.unix_time(notice.at))} {notice.text}"
-            )
-            + "\n"
-        )
+        clock = formatting.clock(summary.unix_time(notice.at))
+        yield formatting.printable(f"# {clock} {notice.text}") + "\n"
     yield f"# total: {formatting.duration(sum(epoch.duration_s for epoch in summary.epochs))}\n"
 
 

@@ -9,10 +9,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from paceline._coordinator import events as e
-from paceline._coordinator.core import Coordinator
 from paceline._protocol import messages as m
 from paceline._protocol import session_state
-from paceline._protocol.configs import Endpoint, ExpectedWorkers
+from paceline._protocol.configs import Endpoint
 from paceline._protocol.errors import FAILED_STATUS, PeerError, UsageError
 from paceline._protocol.records import Record
 from paceline._transport.control.shell import CoordinatorShell
@@ -35,16 +34,6 @@ class Listener(Protocol):
     def on_orphaned(self, reason: str) -> None: ...
 
 
-class Link(Protocol):
-    """Sends a worker's messages to its coordinator."""
-
-    def open(self) -> None: ...
-
-    def send(self, message: m.ToCoordinator) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class LocalLink:
     """The link of a script that runs alone: it calls a coordinator in the same process."""
 
@@ -53,9 +42,7 @@ class LocalLink:
     ) -> None:
         self._hello = hello
         self._listener = listener
-        self._shell = CoordinatorShell(
-            Coordinator(ExpectedWorkers(launched=1, starting=(0,))), script, publish
-        )
+        self._shell = CoordinatorShell(script, publish, config=None)
         self._lock = threading.RLock()
         self._closed = threading.Event()
 
@@ -180,3 +167,6 @@ class SocketLink:
                 heartbeat_at = now + self._settings.heartbeat_interval_s
                 self.send(m.Heartbeat())
                 self._listener.on_heartbeat()
+
+
+Link = LocalLink | SocketLink

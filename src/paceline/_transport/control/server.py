@@ -18,7 +18,6 @@ from collections.abc import Callable
 from typing import IO, Any, cast
 
 from paceline._coordinator import events as e
-from paceline._coordinator.core import Coordinator
 from paceline._protocol.configs import CoordinatorConfig
 from paceline._protocol.errors import FAILED_STATUS, PeerError, signal_status
 from paceline._protocol.messages import ToWorker
@@ -27,7 +26,7 @@ from paceline._transport.checkpoint_server import CheckpointServer
 from paceline._transport.control.shell import CoordinatorShell
 from paceline._transport.gateway import Gateway
 from paceline._transport.wire import frames, pipe
-from paceline._transport.wire.streams import Acceptor, Stream
+from paceline._transport.wire.streams import Stream, serve
 
 FromLauncher = e.Exited | e.Halt | e.RaiseAlert
 
@@ -90,15 +89,7 @@ class Server:
         self._links: dict[int, _ControlLink] = {}
         self._launcher_is_gone = False
         self._unread: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
-        self._shell = CoordinatorShell(
-            Coordinator(config.expected),
-            config.script,
-            self._publish,
-            endpoint=config.endpoint,
-            public=config.public_fd is not None,
-            folder=config.folder,
-            dashboard=config.dashboard,
-        )
+        self._shell = CoordinatorShell(config.script, self._publish, config)
         threading.Thread(target=self._write_records, args=(output,), daemon=True).start()
 
     async def serve(self, events: IO[bytes]) -> None:
@@ -118,7 +109,7 @@ class Server:
         )
         control = socket.socket(fileno=config.control_fd)
         self._accepting = asyncio.create_task(
-            Acceptor().serve(control, config.endpoint.secret, self._serve_link, refused=refused)
+            serve(control, config.endpoint.secret, self._serve_link, refused=refused)
         )
         while not self._launcher_is_gone or (self._links and not self._shell.ended):
             self._handle(e.Tick())

@@ -10,39 +10,31 @@ from paceline._coordinator import events as e
 from paceline._coordinator.core import Coordinator
 from paceline._monitor.run_output import RunOutput
 from paceline._monitor.summary.status import status_of
-from paceline._protocol.configs import Endpoint
+from paceline._protocol.configs import CoordinatorConfig, ExpectedWorkers
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, UsageError
 from paceline._protocol.jsonable import jsonable
 from paceline._protocol.messages import Describe, Hello, Reserved, StatusReply, StatusRequest
 from paceline._protocol.records import Opened, Record, Started
+
+_ALONE = ExpectedWorkers(launched=1, starting=(0,))
 
 
 class CoordinatorShell:
     """Feeds events to the coordinator, stores its records, and answers requests for the status."""
 
     def __init__(
-        self,
-        coordinator: Coordinator,
-        script: str,
-        publish: Callable[[Record], None],
-        *,
-        endpoint: Endpoint | None = None,
-        public: bool = False,
-        folder: str | None = None,
-        dashboard: str | None = None,
+        self, script: str, publish: Callable[[Record], None], config: CoordinatorConfig | None
     ) -> None:
-        """`folder` and `dashboard` are given if an earlier coordinator of this launch had them."""
+        """A lone script has no `config`."""
         self._closed = False
-        self._coordinator = coordinator
-        self._script = script
-        self._endpoint = endpoint
-        self._secret = endpoint.secret if endpoint else None
-        self._public = public
+        self._script, self._config = script, config
+        self._coordinator = Coordinator(config.expected if config else _ALONE)
+        self._secret = config.endpoint.secret if config else None
         self._output = RunOutput(publish)
         self._status_links: set[int] = set()  # Those that stay open are also told of the end.
-        if folder:
-            self._decide(self._claim(folder, resume=True, again=True))
-            self._output.serve(dashboard, self._secret)
+        if config and config.folder:
+            self._decide(self._claim(config.folder, resume=True, again=True))
+            self._output.serve(config.dashboard, self._secret)
 
     @property
     def ended(self) -> bool:
@@ -82,8 +74,8 @@ class CoordinatorShell:
     def _claim(self, path: str | None, *, resume: bool, again: bool) -> e.FolderClaimed | e.Halt:
         try:
             folder = self._output.claim(path, self._script, resume=resume or again)
-            if self._endpoint and not again:
-                folder.publish_endpoint(self._endpoint, public=self._public)
+            if (config := self._config) and not again:
+                folder.publish_endpoint(config.endpoint, public=config.public_fd is not None)
         except UsageError as error:
             return e.Halt(FAILED_STATUS if again else USAGE_STATUS, str(error))
         except OSError as error:
@@ -97,8 +89,8 @@ class CoordinatorShell:
 
     def _with_flags(self, effect: e.Send | e.Hangup) -> e.Send | e.Hangup:
         """Add the launcher's flags for a joiner, which on another host cannot look them up."""
-        if isinstance(effect, e.Send) and isinstance(effect.message, Reserved) and self._endpoint:
-            return e.Send(effect.link, Reserved(effect.message.ranks, self._endpoint.flags))
+        if isinstance(effect, e.Send) and isinstance(effect.message, Reserved) and self._config:
+            return e.Send(effect.link, Reserved(effect.message.ranks, self._config.endpoint.flags))
         return effect
 
     def _decide(self, event: e.Event) -> list[e.Send | e.Hangup]:

@@ -45,12 +45,11 @@ class Connection:
         self._socket.close()
 
 
-class Request:
-    """Sends a request. Then `socket` carries bare bytes, which leave this host only under TLS."""
-
-    def __init__(self, endpoint: Endpoint, request: requests.Request, timeout_s: float) -> None:
-        self.socket, _ = _connect(endpoint, endpoint.request_port, timeout_s)
-        self.socket.sendall(pipe.pack(request))
+def request(endpoint: Endpoint, message: requests.Request, timeout_s: float) -> socket.socket:
+    """Send a request. Then the socket carries bare bytes, which leave this host only under TLS."""
+    sock, _ = _connect(endpoint, endpoint.request_port, timeout_s)
+    sock.sendall(pipe.pack(message))
+    return sock
 
 
 def _connect(

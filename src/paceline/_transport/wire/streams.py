@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import ssl
 import threading
@@ -11,8 +12,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from paceline._protocol.configs import Address
 from paceline._protocol.errors import PeerError
-from paceline._transport.wire import frames, pipe
+from paceline._transport.wire import frames, pipe, tls
 
 CHUNK_BYTES = 2**18
 HANDSHAKE_S = 10.0
@@ -20,6 +22,7 @@ HANDSHAKE_S = 10.0
 # All that a link can do wrong. A timeout and a TLS error are both an `OSError`.
 BROKEN = (OSError, EOFError, PeerError)
 
+_CONNECT_S = 5.0
 _MAX_UNAUTHENTICATED = 256
 
 _T = TypeVar("_T")
@@ -49,9 +52,6 @@ class Stream:
         except msgspec.DecodeError as error:
             raise PeerError(f"it sent no valid message: {error}") from None
 
-    async def client_handshake(self, secret: bytes, binding: bytes = b"") -> None:
-        await self.shake_hands(frames.client_handshake(secret, binding))
-
     async def shake_hands(self, handshake: frames.Handshake[Any]) -> None:
         """Drive either side of the handshake. It does not yield to the loop after its last read."""
         outgoing, count = next(handshake)
@@ -75,11 +75,44 @@ class Stream:
         self.writer.close()
 
 
-async def accepted_stream(sock: socket.socket, **tls: Any) -> Stream:
-    """Wrap a socket that was accepted."""
+async def connect_tls(address: Address | str, secret: bytes, timeout_s: float) -> Stream:
+    """Connect, and then prove the secret within the time. Text is the path of a socket."""
+    async with asyncio.timeout(_CONNECT_S):
+        if isinstance(address, str):
+            link = Stream(*await asyncio.open_unix_connection(address, limit=CHUNK_BYTES))
+        else:
+            opening = asyncio.open_connection(
+                address.host, address.port, limit=CHUNK_BYTES, happy_eyeballs_delay=0.25
+            )
+            link = Stream(*await opening)
+            set_socket_options(link.writer.get_extra_info("socket"))
+    try:
+        async with asyncio.timeout(timeout_s):
+            await link.writer.start_tls(tls.client_context())
+            certificate = link.writer.get_extra_info("ssl_object").getpeercert(True)
+            await link.shake_hands(frames.client_handshake(secret, tls.binding(certificate)))
+    except BaseException:
+        link.writer.transport.abort()
+        raise
+    return link
+
+
+def why_unreachable(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer"
+    if isinstance(error, ConnectionRefusedError):
+        return "connection refused"
+    if isinstance(error, ssl.SSLError | EOFError | ConnectionResetError):
+        return "what answers there is not a Paceline run"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, socket.gaierror):
+        return os.strerror(error.errno)
+    return getattr(error, "strerror", None) or str(error)
+
+
+async def accepted_stream(sock: socket.socket, ssl: ssl.SSLContext | None = None) -> Stream:
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(CHUNK_BYTES)
     protocol = asyncio.StreamReaderProtocol(reader)
-    transport, _ = await loop.connect_accepted_socket(lambda: protocol, sock, **tls)
+    transport, _ = await loop.connect_accepted_socket(lambda: protocol, sock, ssl=ssl)
     return Stream(reader, asyncio.StreamWriter(transport, protocol, reader, loop))
 
 
@@ -114,80 +147,71 @@ async def first_of(*jobs: Awaitable[object]) -> None:
         await asyncio.wait(tasks)
 
 
-class Acceptor:
-    """Accepts connections, and limits how many may be in their handshake, and for how long."""
+async def serve(
+    listener: socket.socket,
+    secret: bytes,
+    handle: Callable[[Stream], Awaitable[None]],
+    identity: tuple[ssl.SSLContext, bytes] | None = None,
+    refused: Callable[[str], None] = lambda text: None,
+) -> None:
+    """Give `handle` each connection that proves the secret, and close it afterwards.
 
-    def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._unauthenticated: dict[asyncio.Task[Any], None] = {}  # Oldest first.
+    With an `identity` from `tls.server_context`, connections are under TLS.
+    """
+    context, binding = identity or (None, b"")
+    unauthenticated: list[asyncio.Task[Any]] = []  # Oldest first.
 
-    async def serve(
-        self,
-        listener: socket.socket,
-        secret: bytes,
-        handle: Callable[[Stream], Awaitable[None]],
-        *,
-        identity: tuple[ssl.SSLContext, bytes] | None = None,
-        refused: Callable[[str], None] = lambda text: None,
-    ) -> None:
-        """Give `handle` each connection that proves the secret, and close it afterwards.
-
-        With an `identity` from `tls.server_context`, connections are under TLS.
-        """
-        context, binding = identity or (None, b"")
-
-        async def authenticate(sock: socket.socket) -> None:
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(sock)
-                host = sock.getpeername()[0].removeprefix("::ffff:")
-                set_socket_options(sock)
-                try:
-                    with self._handshake_limits():
+    async def authenticate(sock: socket.socket) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(sock)
+            host = sock.getpeername()[0].removeprefix("::ffff:")
+            set_socket_options(sock)
+            try:
+                with _counted_among(unauthenticated):
+                    async with asyncio.timeout(HANDSHAKE_S):
                         if context:
                             await _readable(sock)  # An idle peer gets no TLS buffers.
                         stack.pop_all()  # From here on the transport owns the socket.
-                        link = await accepted_stream(sock, ssl=context)
+                        link = await accepted_stream(sock, context)
                         stack.callback(link.close)
                         await link.shake_hands(frames.server_handshake(secret, binding))
-                except (PeerError, ssl.SSLError) as error:
-                    why = "it does not speak TLS 1.3" if isinstance(error, ssl.SSLError) else error
-                    refused(f"dropped a connection from {host}: {why}")
-                    return
-                await handle(link)
+            except (PeerError, ssl.SSLError) as error:
+                why = "it does not speak TLS 1.3" if isinstance(error, ssl.SSLError) else error
+                refused(f"dropped a connection from {host}: {why}")
+                return
+            await handle(link)
 
-        await self.accept(listener, authenticate)
+    await accept(listener, authenticate)
 
-    async def accept(
-        self, listener: socket.socket, handle: Callable[[socket.socket], Awaitable[None]]
-    ) -> None:
-        """Give `handle` each socket as it is, in a task of its own."""
-        listener.setblocking(False)
-        while True:
-            try:
-                sock, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # Out of descriptors, or the peer has gone already.
-                await asyncio.sleep(0.1)
-                continue
-            task = asyncio.create_task(_until_broken(handle(sock)))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-            await asyncio.sleep(0)  # A flood must not keep the others from running.
 
-    @contextlib.contextmanager
-    def _handshake_limits(self) -> Iterator[None]:
-        """Cancel this task if its handshake is late, or is the oldest of too many."""
-        task = asyncio.current_task()
-        assert task is not None
-        self._unauthenticated[task] = None
-        if len(self._unauthenticated) > _MAX_UNAUTHENTICATED:
-            del self._unauthenticated[oldest := next(iter(self._unauthenticated))]
-            oldest.cancel()
-        deadline = asyncio.get_running_loop().call_later(HANDSHAKE_S, task.cancel)
+async def accept(
+    listener: socket.socket, handle: Callable[[socket.socket], Awaitable[None]]
+) -> None:
+    """Give `handle` each socket as it is, in a task of its own."""
+    tasks: set[asyncio.Task[None]] = set()  # The loop holds them only weakly.
+    listener.setblocking(False)
+    while True:
         try:
-            yield
-        finally:
-            deadline.cancel()
-            self._unauthenticated.pop(task, None)
+            sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+        except OSError:  # Out of descriptors, or the peer has gone already.
+            await asyncio.sleep(0.1)
+            continue
+        tasks.add(task := asyncio.create_task(_until_broken(handle(sock))))
+        task.add_done_callback(tasks.discard)
+        await asyncio.sleep(0)  # A flood must not keep the others from running.
+
+
+@contextlib.contextmanager
+def _counted_among(tasks: list[Any]) -> Iterator[None]:
+    """List this task for the length of the block, and cancel the oldest of too many."""
+    tasks.append(task := asyncio.current_task())
+    if len(tasks) > _MAX_UNAUTHENTICATED:
+        tasks.pop(0).cancel()
+    try:
+        yield
+    finally:
+        if task in tasks:
+            tasks.remove(task)
 
 
 async def _readable(sock: socket.socket) -> None:

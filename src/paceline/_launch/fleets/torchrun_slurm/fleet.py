@@ -1,9 +1,11 @@
 """Supervises workers that torchrun or srun has started."""
 
+import asyncio
 import math
 import signal
+import socket
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from paceline._launch.fleets import messages as m
@@ -13,6 +15,8 @@ from paceline._launch.fleets.torchrun_slurm.placement import Placement
 from paceline._protocol.configs import Endpoint
 from paceline._protocol.errors import FAILED_STATUS, RunFailed
 from paceline._protocol.records import Ended
+from paceline._transport.wire import pipe, tls
+from paceline._transport.wire.streams import EventLoopThread, Stream, serve
 
 _LATE_S = 30.0  # For a rank to register, once the others have gone.
 _LEAVE_S = 30.0  # From the run's end, for each worker to leave its `Run`.
@@ -30,7 +34,7 @@ class _Worker:
     release_at: float = math.inf
 
 
-class ExternalFleet(RemoteFleet[Connection]):
+class ExternalFleet(RemoteFleet):
     """A `Fleet` that starts and kills nothing. A worker exits, to it, when it leaves its `Run`.
 
     An engine ends the launcher together with the workers of its node, or fails all workers for
@@ -169,3 +173,37 @@ class ExternalFleet(RemoteFleet[Connection]):
         self._give_up(rank, how)
         connection.send(m.RunEnded(FAILED_STATUS, f"rank {rank} {how}", evicted=True))
         connection.hang_up()
+
+
+def accept_workers(
+    listener: socket.socket, secret: bytes, deliver: Callable[[Connection, Received], None]
+) -> EventLoopThread:
+    """Deliver the messages of every worker that connects, on the thread that is returned."""
+
+    async def read(stream: Stream) -> None:
+        connection = _WorkerConnection(stream)
+        try:
+            while True:
+                deliver(connection, await stream.read_value(m.FromWorker))
+        finally:
+            deliver(connection, RunFailed("died or was cut off"))
+
+    background = EventLoopThread("paceline-workers")
+    background.start(serve(listener, secret, read, tls.server_context()))
+    return background
+
+
+class _WorkerConnection:
+    """The launcher's end of a worker's socket. Any thread may use it, and is never held up."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._loop = stream, asyncio.get_running_loop()
+
+    def send(self, message: m.ToWorker) -> None:
+        self._if_open(lambda: self._stream.writer.write(pipe.pack(message)))
+
+    def hang_up(self) -> None:
+        self._if_open(self._stream.close)
+
+    def _if_open(self, action: Callable[[], object]) -> None:
+        self._loop.call_soon_threadsafe(lambda: self._stream.writer.is_closing() or action())

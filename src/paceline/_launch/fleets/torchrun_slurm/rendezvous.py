@@ -6,7 +6,6 @@ import os
 import socket
 import stat
 import sys
-import tempfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +19,7 @@ from paceline._launch.fleets.torchrun_slurm.placement import Placement
 from paceline._launch.network import LOOPBACK, TOKEN_VARIABLE
 from paceline._protocol.configs import Address
 from paceline._protocol.errors import UsageError
+from paceline._run_folder.folder import write_whole
 
 _PORTS = range(20_000, 30_000)  # Below those that Linux hands out by itself.
 
@@ -64,13 +64,7 @@ class FileStore:
 
     def write(self, value: bytes) -> None:
         try:
-            fd, draft = tempfile.mkstemp(prefix=f"{self.path.name}.", dir=self.path.parent)
-            try:
-                with os.fdopen(fd, "wb") as file:
-                    file.write(value)
-                Path(draft).replace(self.path)
-            finally:
-                Path(draft).unlink(missing_ok=True)
+            write_whole(self.path, [value], mode=0o600)
         except OSError as error:
             raise UsageError(
                 f"cannot write {self.path}, by which the ranks find each other: {error.strerror}; "

@@ -1,5 +1,6 @@
 """The worker's side of a torchrun or srun job: how it registers with a launcher, and leaves."""
 
+import asyncio
 import atexit
 import contextlib
 import datetime
@@ -7,8 +8,9 @@ import functools
 import os
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -16,10 +18,10 @@ from types import TracebackType
 import torch
 from torch._C._distributed_c10d import TCPStore
 
+from paceline import _device
 from paceline._launch import network
 from paceline._launch.fleets import messages as m
 from paceline._launch.fleets.interface import WorkerExit
-from paceline._launch.fleets.torchrun_slurm.connection import LauncherConnection
 from paceline._launch.fleets.torchrun_slurm.placement import ALONE_VARIABLE, Placement
 from paceline._launch.fleets.torchrun_slurm.rendezvous import FileStore, LauncherConfig, Rendezvous
 from paceline._launch.script.bootstrap import Failure
@@ -32,13 +34,22 @@ from paceline._protocol.errors import (
     PacelineError,
     RunFailed,
     UsageError,
+    headline,
     signal_status,
 )
 from paceline._run_folder.folder import script_name
 from paceline._transport.wire import pipe
 from paceline._transport.wire.frames import Refused
+from paceline._transport.wire.streams import (
+    BROKEN,
+    EventLoopThread,
+    Stream,
+    connect_tls,
+    why_unreachable,
+)
 
 _RETRY_S = 0.2
+_ANSWER_S = 60.0
 
 
 class ExternalWorker:
@@ -46,7 +57,7 @@ class ExternalWorker:
 
     def __init__(self, placement: Placement) -> None:
         self.engine, self._placement, self._pid = placement.engine, placement, os.getpid()
-        self._connection = LauncherConnection(self._on_training_started, self._on_lost)
+        self._connection = _LauncherConnection(self._on_training_started, self._on_lost)
         self._launcher: subprocess.Popen[bytes] | None = None
         self._relay = contextlib.ExitStack()
         self._config: WorkerConfig | None = None
@@ -135,13 +146,12 @@ class ExternalWorker:
 
     def _config_from(self, admit: m.Admit) -> WorkerConfig:
         own, endpoint, remote_host = self._placement, admit.endpoint, None
-        if admit.public_port and self._connection.address:
-            coordinator = Address(self._connection.address.host, admit.public_port)
-            relay = network.relayed([coordinator], endpoint.secret, own.node_name, endpoint.flags)
+        if admit.public_port and (launcher := self._connection.address):
+            at = network.CoordinatorAddress(endpoint.secret, admit.public_port, (launcher.host,))
+            relay = at.relay(own.node_name, endpoint.flags)
             endpoint, remote_host = self._relay.enter_context(relay)
         device = device_for(own.local_rank, torch.cuda.device_count())
-        if device != "cpu":
-            torch.cuda.set_device(device)
+        _device.make_current(torch.device(device))
         return WorkerConfig(
             endpoint=endpoint,
             rank=own.rank,
@@ -186,6 +196,105 @@ class ExternalWorker:
                 self._launcher.poll()
 
 
+class _LauncherConnection:
+    """A socket to the launcher, which takes its closing for this worker's death.
+
+    A thread of its own reads it, whatever the script is doing.
+    """
+
+    def __init__(self, on_started: Callable[[str], None], on_lost: Callable[[], None]) -> None:
+        self.address: Address | None = None
+        self.training_started = False
+        self.outcome: m.RunEnded | None = None
+        self._on_started, self._on_lost = on_started, on_lost
+        self._background = EventLoopThread("paceline-launcher")
+        self._stream: Stream | None = None
+        self._fd: int | None = None
+        self._leaving = False
+        self._heard_at = 0.0
+        self._released, self._closed = threading.Event(), threading.Event()
+        os.register_at_fork(after_in_child=self._drop_in_child)
+
+    def register(
+        self, addresses: Sequence[Address], secret: bytes, request: m.Register
+    ) -> m.Admit | m.Refusal:
+        """Try each address. Raises `ConnectionError`, or `Refused` for a wrong token or version."""
+        failures = []
+        for address in addresses:
+            try:
+                return self._background.call(self._register(address, secret, request))
+            except Refused:
+                raise
+            except BROKEN as error:
+                failures.append(f"{address} ({why_unreachable(error)})")
+        raise ConnectionError(" or ".join(failures))
+
+    def leave(self, ended: WorkerExit) -> None:
+        """Report an exit, and wait until the run goes on without this worker, or is over."""
+        if not self._leaving and self._stream:
+            self._leaving, self._heard_at = True, time.monotonic()
+            self._background.start(self._stream.write_value(ended))  # If it fails, so does `_read`.
+            self._wait_for(self._released)
+
+    def linger(self) -> None:
+        """After `leave`, wait for as long as the launcher needs this process to exist."""
+        if self._stream:
+            self._wait_for(self._closed)
+
+    def _wait_for(self, event: threading.Event) -> None:
+        while not event.wait(0.5) and time.monotonic() < self._heard_at + _ANSWER_S:
+            pass
+
+    async def _register(
+        self, address: Address, secret: bytes, request: m.Register
+    ) -> m.Admit | m.Refusal:
+        stream = await connect_tls(address, secret, _ANSWER_S)
+        with contextlib.ExitStack() as unless_admitted:
+            unless_admitted.callback(stream.writer.transport.abort)
+            async with asyncio.timeout(_ANSWER_S):
+                await stream.write_value(request)
+                while not isinstance(
+                    answer := await stream.read_value(m.ToWorker), m.Admit | m.Refusal
+                ):
+                    pass  # A heartbeat may come first.
+            if isinstance(answer, m.Admit):
+                unless_admitted.pop_all()
+                self._stream, self.address = stream, address
+                self._fd = stream.writer.get_extra_info("socket").fileno()
+                self._background.start(self._read(stream))
+        return answer
+
+    async def _read(self, stream: Stream) -> None:
+        with contextlib.suppress(*BROKEN):
+            while True:
+                message = await stream.read_value(m.ToWorker)
+                self._heard_at = time.monotonic()
+                match message:
+                    case m.TrainingStarted(folder):
+                        self.training_started = True
+                        self._on_started(folder)
+                    case m.Release():
+                        self._released.set()
+                    case m.RunEnded():
+                        self.outcome = message
+        self._fd = None
+        stream.close()
+        if not self._leaving and self.outcome and self.outcome.evicted:
+            os._exit(self.outcome.status or FAILED_STATUS)  # The script may be stuck.
+        if not self._leaving and not self.outcome:
+            self._on_lost()
+        self._released.set()
+        self._closed.set()
+
+    def _drop_in_child(self) -> None:
+        """Close a forked loader's copy of the socket, which would hide this worker's death."""
+        fd, self._fd, self._stream = self._fd, None, None
+        if fd is not None:
+            null = os.open(os.devnull, os.O_RDONLY)
+            os.dup2(null, fd, inheritable=False)  # Its socket object still owns the number.
+            os.close(null)
+
+
 @dataclass(frozen=True)
 class _TorchrunStore:
     """One key of torchrun's store. It makes no process group, so the script still can."""
@@ -208,10 +317,9 @@ class _TorchrunStore:
         try:
             yield _connect(own, self.timeout_s), f"paceline/{own.job}/{self.name}"
         except RuntimeError as error:
-            why = str(error).strip().partition("\n")[0]
             raise RunFailed(
                 f"rank {own.rank} cannot use torchrun's store at {own.first_node}:"
-                f"{own.store_port} ({why}); see what torchrun printed on that node"
+                f"{own.store_port} ({headline(error)}); see what torchrun printed on that node"
             ) from None
 
 
