@@ -1,19 +1,29 @@
 """`paceline run` as a user meets it: output, arguments, and what it says when something is wrong."""
 
+import importlib.util
 import ipaddress
 import json
 import os
 import re
 import socket
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
+import paceline
 from paceline._run_folder.folder import find_endpoint
 from paceline._transport.wire import frames
 
 from support.checks import assert_exactly_once
+
+
+def test_every_module_that_is_started_by_its_name_exists():
+    source = "".join(path.read_text() for path in Path(paceline.__file__).parent.rglob("*.py"))
+    names = re.findall(r'"(paceline\._[\w.]+)"', source)
+    assert "paceline._launch.on_torchrun_slurm" in names
+    assert [name for name in names if importlib.util.find_spec(name) is None] == []
 
 
 def test_help_answers_without_torch(jobs):

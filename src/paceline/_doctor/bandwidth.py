@@ -1,4 +1,4 @@
-"""Measures bandwidth through a host's relay and the coordinator's gateway, as a run's bytes go.
+"""Measures bandwidth through a host's relay and under TLS, as a run's bytes go.
 
 Transfers double in size and each is answered, so a slow link is soon done with, and nothing is left
 in flight to slow the next host's.
@@ -13,9 +13,8 @@ from collections.abc import Iterator
 
 from paceline._doctor.messages import Speed
 from paceline._protocol.configs import Endpoint
-from paceline._transport.checkpoint_server import CheckpointServer
-from paceline._transport.gateway import Gateway
-from paceline._transport.wire.frames import client_handshake
+from paceline._protocol.requests import RelayedControl
+from paceline._transport.wire import frames, tls
 from paceline._transport.wire.streams import CHUNK_BYTES, EventLoopThread, Stream, serve
 
 MEASURE_S = 20.0
@@ -27,32 +26,26 @@ _SIZES = struct.Struct("!II")  # Bytes that follow, and bytes wanted back.
 
 @contextlib.contextmanager
 def serving(public: socket.socket, secret: bytes) -> Iterator[None]:
-    """Answer measurements on the coordinator's port, from behind a real gateway."""
+    """Answer measurements on the coordinator's port. Each comes as a relayed control link."""
 
     async def answer(link: Stream) -> None:
+        await link.read_value(RelayedControl)
+        await link.shake_hands(frames.server_handshake(secret))
         while True:
             up_bytes, down_bytes = _SIZES.unpack(await link.reader.readexactly(_SIZES.size))
             await _receive(link, up_bytes)
             await _send(link, down_bytes)
 
-    with (
-        socket.create_server(("127.0.0.1", 0)) as inner,
-        socket.create_server(("127.0.0.1", 0)) as local,
-        contextlib.closing(EventLoopThread("paceline-bandwidth")) as background,
-    ):
-        background.start(serve(inner, secret, answer))
-        endpoint = Endpoint("127.0.0.1", inner.getsockname()[1], secret, {})
-        checkpoints = CheckpointServer("", lambda: None)
-        gateway = Gateway(endpoint, checkpoints, local=local, public=public, refused=lambda _: None)
-        with contextlib.closing(gateway):
-            yield
+    with contextlib.closing(EventLoopThread("paceline-bandwidth")) as background:
+        background.start(serve(public, secret, answer, tls.server_context()))
+        yield
 
 
 async def measure(relay: Endpoint) -> Speed:
     async with asyncio.timeout(MEASURE_S):
         link = Stream(*await asyncio.open_connection(relay.host, relay.port, limit=CHUNK_BYTES))
         with contextlib.closing(link):
-            await link.shake_hands(client_handshake(relay.secret))
+            await link.shake_hands(frames.client_handshake(relay.secret))
             return Speed(await _rate(link, up=True), await _rate(link, up=False))
 
 

@@ -46,7 +46,7 @@ class HostResults:
     torch: m.Torch | m.Failed | None = None
     link: m.Connected | m.Failed | None = None
     listener: m.Listening | m.Failed | None = None
-    dials: dict[int, str | None] | m.Failed | None = None  # By each peer's index: why it failed.
+    dials: m.Dialled | m.Failed | None = None
     speed: m.Speed | m.Failed | None = None
     lost: tuple[Check, str] | None = None  # During which check the probe fell silent, and how.
     pending: Check | None = "ssh"  # The check that is under way.
@@ -188,11 +188,7 @@ def _check_peers(probes: list[_ProbeClient], coordinator_host: str | None) -> No
 
     def dial(probe: _ProbeClient) -> None:
         others = {peer.results.index: at for peer, at in addresses.items() if peer is not probe}
-        reply = probe.ask("peers", m.Dial(tuple(others.values())), m.Dialled)
-        if isinstance(reply, m.Dialled):
-            probe.results.dials = dict(zip(others, reply.failures, strict=True))
-        else:
-            probe.results.dials = reply
+        probe.results.dials = probe.ask("peers", m.Dial(others), m.Dialled)
 
     _in_parallel(listen, probes)
     addresses = {p: at.address for p in probes if isinstance(at := p.results.listener, m.Listening)}

@@ -146,11 +146,11 @@ class _HostDiagnosis:
             if isinstance(reply, m.Failed):
                 fix = "set its interface, or use backend hub"
                 yield error("peers", f"cannot {what} other hosts: {reply.why}", fix)
-        if not isinstance(dials, dict) or not dials:
+        if not isinstance(dials, m.Dialled) or not dials.failures:
             return
         failures = [
             f"{self._cluster.hosts[index].host} ({_address(self._hosts[index])}): {why}"
-            for index, why in dials.items()
+            for index, why in dials.failures.items()
             if why
         ]
         if (more := len(failures) - _NAMED_PEERS) > 0:
@@ -160,7 +160,7 @@ class _HostDiagnosis:
             text = f"{source}, cannot reach {'; '.join(failures)}, so backend auto will use the hub"
             yield warning("peers", text, _LET_HOSTS_DIAL)
         else:
-            yield ok("peers", f"{source}, {formatting.count(len(dials), 'host')} reached")
+            yield ok("peers", f"{source}, {formatting.count(len(dials.failures), 'host')} reached")
 
 
 def _releases(host: HostResults) -> dict[str, str]:

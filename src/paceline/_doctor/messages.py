@@ -41,7 +41,7 @@ class Listen(_Message, frozen=True):
 class Dial(_Message, frozen=True):
     """Asks the host to dial other hosts. The reply is `Dialled`."""
 
-    addresses: tuple[Address, ...]
+    addresses: dict[int, Address]  # By each host's index.
 
 
 class Measure(_Message, frozen=True):
@@ -109,7 +109,7 @@ class Listening(_Message, frozen=True):
 class Dialled(_Message, frozen=True):
     """Why each other host could not be reached, or None where it could."""
 
-    failures: tuple[str | None, ...]
+    failures: dict[int, str | None]
 
 
 class Speed(_Message, frozen=True):

@@ -85,7 +85,7 @@ class _Probe:
                 self._listener = reach.ProbeListener(own)
                 return m.Listening(self._listener.address)
             case m.Dial(addresses):
-                return m.Dialled(tuple(reach.dial(addresses)))
+                return m.Dialled(dict(zip(addresses, reach.dial(addresses.values()), strict=True)))
             case m.Measure():
                 return asyncio.run(bandwidth.measure(self._endpoint))
 

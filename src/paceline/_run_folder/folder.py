@@ -111,14 +111,11 @@ def is_live(folder: Path) -> bool:
     """Whether a run holds the folder."""
     if folder.resolve() in _held_here:
         return True  # Closing the lock's file would let go of it.
-    try:
-        with (folder / _LOCK).open("rb") as lock:
-            try:
-                os.lockf(lock.fileno(), os.F_TEST, 0)
-            except (BlockingIOError, PermissionError):
-                return True
-    except OSError:
-        pass
+    with contextlib.suppress(OSError), (folder / _LOCK).open("rb") as lock:
+        try:
+            os.lockf(lock.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
     return False
 
 

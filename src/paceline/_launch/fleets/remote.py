@@ -49,9 +49,7 @@ class RemoteFleet(ABC):
         self.running: dict[int, int] = {}
         self._post = post
         self._inbox: SimpleQueue[tuple[Connection, Received]] = SimpleQueue()
-        self._heard_at: dict[
-            Connection, float
-        ] = {}  # From a connection's first message until it ends.
+        self._heard_at: dict[Connection, float] = {}  # From its first message until it ends.
         self._connections: dict[int, Connection] = {}  # By rank, for workers that have not ended.
         self._heartbeat_at = 0.0
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import IO, Any, Self, cast
 
 from paceline._launch.processes import reaper
 from paceline._protocol.errors import signal_name
@@ -33,6 +33,7 @@ class Children:
             bufsize=0,
             start_new_session=True,
         )
+        self._to_reaper = cast(IO[bytes], self._reaper.stdin)
 
     def __enter__(self) -> Self:
         return self
@@ -46,9 +47,8 @@ class Children:
             # One that is stuck in a driver cannot even be killed.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.wait(process, timeout_s=5.0)
-        assert self._reaper.stdin is not None
         with self._lock:
-            self._reaper.stdin.close()
+            self._to_reaper.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._reaper.wait(1.0)
 
@@ -78,9 +78,8 @@ class Children:
         return code
 
     def _tell_reaper(self, line: str) -> None:
-        assert self._reaper.stdin is not None
         with contextlib.suppress(OSError, ValueError):
-            self._reaper.stdin.write(f"{line}\n".encode())
+            self._to_reaper.write(f"{line}\n".encode())
 
 
 def describe_exit(code: int) -> str:

@@ -24,6 +24,12 @@ class _Screen:
         self._unfinished: tuple[TextIO, bytes] | None = None  # A worker's line, by its prefix.
         self._cut_short: set[tuple[TextIO, bytes]] = set()  # Such lines that we had to end.
         self._hooks = contextlib.ExitStack()
+        # Hold the lock over each fork, or the child could find a stream locked for good.
+        os.register_at_fork(
+            before=lambda: self._lock.acquire(),
+            after_in_parent=lambda: self._lock.release(),
+            after_in_child=lambda: setattr(self, "_lock", threading.RLock()),
+        )
 
     def write(self, stream: TextIO | None, text: str) -> None:
         lines = "\n".join(map(printable, text.split("\n")))
@@ -95,14 +101,6 @@ class _Screen:
             self._mid_line = self._their_bar = leaves_line_open
             yield
 
-    def hold_across_forks(self) -> None:
-        """Hold the lock over each fork, or the child could find a stream locked for good."""
-        os.register_at_fork(
-            before=lambda: self._lock.acquire(),
-            after_in_parent=lambda: self._lock.release(),
-            after_in_child=lambda: setattr(self, "_lock", threading.RLock()),
-        )
-
     @contextlib.contextmanager
     def _hooked(self, stream: Any) -> Iterator[None]:
         """Wrap `write` on the stream itself, because a logging handler holds it from before."""
@@ -148,4 +146,3 @@ def _put(stream: TextIO | None, text: str) -> None:
 
 
 screen = _Screen()
-screen.hold_across_forks()
