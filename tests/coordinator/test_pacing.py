@@ -129,7 +129,7 @@ def test_sync_is_one_step_each_in_the_order_of_the_data():
     world.watchers.append(lambda _, x: isinstance(x, m.Reduce) and momenta.add(x.step.momentum))
     world.watchers.append(
         lambda w, x: (
-            isinstance(x, m.Arrival) and x.work and trained.append((w.rank, x.work.trained))
+            isinstance(x, m.Arrival) and x.report and trained.append((w.rank, x.report.trained))
         )
     )
     world.run()

@@ -1,6 +1,7 @@
 """Formation, faults and shutdown, one scenario at a time. All times here are simulated."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from paceline._protocol.configs import ExpectedWorkers
 from paceline._protocol.progress import Progress
 
 from simulator import Script, World, make_job
+from simulator.worker import SimWorker
 
 
 def steps_lost(world):
@@ -428,3 +430,17 @@ def test_a_worker_that_missed_the_final_commit_or_state_does_not_finish(
 
     [sent] = coordinator.handle(events.Received(0, m.Hello(workers[rank], make_job(10), held)), 0.0)
     assert type(sent.message) is answer
+
+
+def test_edits_that_no_commit_took_are_dropped_when_only_the_primarys_state_arrives():
+    world = World(make_job(30, epochs=2), 1).run()
+    worker = SimWorker(world, 1, 9, world.job, joiner=False)
+    worker.module = replace(worker.module, edits=("its own",))
+    worker.exchanger.transfer = worker.exchanger.apply = lambda *_: None
+    group, cohort = m.Group(1, 2, 1, "gloo", 2), m.Cohort(2, 0)
+    worker.inbox.put(m.Transfer(exchange=1, group=group, source=0, model=False, state=True))
+    worker.inbox.put(m.Commit(progress=Progress(seed=0, commit=99), action="apply"))
+    worker.inbox.put(m.Proceed(0, cohort))
+    worker._session.barrier(0, {})
+
+    assert worker.module.edits == ()

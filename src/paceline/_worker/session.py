@@ -208,6 +208,8 @@ class Session:
         with self._replica.committing(commit):
             if commit.action == "apply":
                 self._context.exchanger.apply()
+                if self._has_edits and self._replica.edited():  # Only `state` came.
+                    self._replica.drop_edits()
             elif self._has_edits:
                 self._replica.store.commit_edits()
             elif self._has_window:
