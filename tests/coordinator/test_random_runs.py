@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from paceline._coordinator.commits.log import CommitLog
+from paceline._coordinator.commits.commit_log import CommitLog
 from paceline._coordinator.policies.windows.ledger import Ledger
 from paceline._protocol import spans
 

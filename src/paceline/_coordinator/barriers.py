@@ -11,7 +11,7 @@ _PATIENCE_S = 2.0
 
 
 class Barriers:
-    """Opens a barrier when all members have arrived, or those who have run out of patience.
+    """Opens a barrier between epochs when all have arrived, or when the wait times out.
 
     They may go on without the primary, betting that it edits nothing. If it comes back with
     edits after all, the run is rewound to the commit that it holds.

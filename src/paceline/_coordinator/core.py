@@ -73,7 +73,7 @@ class Coordinator:
         return True
 
     def _receive(self, cohort: Membership, member: Member, message: m.ToCoordinator) -> bool:
-        """Route a member's message. False for most, which keeps a large cohort cheap."""
+        """Route a member's message. True if the scheduler must run, as after few of them."""
         member.mark_heard(self._out.now)
         exchanges, crashed, routine = cohort.run.exchanges, member.status is CRASHED, False
         match message:
@@ -81,7 +81,7 @@ class Coordinator:
                 routine = exchanges.waits_for_several
                 exchanges.prepared(member, message.exchange)
             case m.Arrival() if not crashed:
-                routine = cohort.scheduler.policy.waits_for_others_too(member)
+                routine = cohort.scheduler.policy.other_reports_pending(member)
                 cohort.scheduler.arrived(member, message)
             case m.Heartbeat():
                 routine = True

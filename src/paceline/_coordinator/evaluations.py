@@ -29,7 +29,7 @@ class _Evaluation:
 
 
 class Evaluations:
-    """Gives callers ever smaller chunks, so that they finish together and await nobody else."""
+    """Deals shrinking chunks to the workers that call `evaluate`, and waits for no others."""
 
     def __init__(self, run: RunState) -> None:
         self._out, self._roster = run.out, run.roster

@@ -3,8 +3,8 @@
 from paceline._coordinator.checkpoints import Checkpoints
 from paceline._coordinator.cohort.roster import Roster
 from paceline._coordinator.cohort.sidelining import SidelinedWorkers
+from paceline._coordinator.commits.commit_log import CommitLog
 from paceline._coordinator.commits.exchanges import Exchanges
-from paceline._coordinator.commits.log import CommitLog
 from paceline._coordinator.outbox import Outbox
 from paceline._protocol.job import Job
 

@@ -12,7 +12,7 @@ from paceline._protocol.progress import OVER
 
 
 class Scheduler:
-    """Moves the run on by what the members hold and wait for, never by how that came about.
+    """Chooses the next action from the members' present state, and not from past events.
 
     So one path serves the start, a resume, a regroup after a death and a new coordinator.
     """

@@ -14,9 +14,9 @@ from torch._C import _distributed_c10d as c10d
 from paceline import _device
 from paceline._exchange.groups import CONNECT_TIMEOUT_S, GlooGroup, NcclGroup
 from paceline._exchange.interface import Abandoned, ExchangeError, Unreachable
-from paceline._exchange.leak import leak
 from paceline._exchange.reach import ProbeListener, own_address
 from paceline._exchange.rendezvous import LinkStore, RendezvousTable
+from paceline._exchange.stuck_groups import leak
 from paceline._protocol.codec import CHUNK_VALUES, Codec
 from paceline._protocol.messages import Group, Publish, Route
 

@@ -1,4 +1,4 @@
-"""Changes in fewer bytes than fp32, for workers and the hub alike.
+"""The compressed formats in which weight changes travel, for workers and the hub alike.
 
 Packed bytes are a row of units that each stand alone, so they can be cut between any two.
 Unpacking is exact, and gives the same bits on every processor.

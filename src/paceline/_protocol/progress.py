@@ -1,4 +1,4 @@
-"""How far a run has come: everything but the tensors that a commit settles.
+"""How far a run has come: the state that each commit records beside the tensors.
 
 A script passes the same sync points on every worker, and each has a number, so that "has the
 cohort reached what this worker waits for?" is one comparison:

@@ -65,7 +65,7 @@ class StepDriver:
 
     @property
     def sync_point(self) -> SyncPoint:
-        """The last that the script has passed, while it is outside the batch loop."""
+        """The last barrier that the script has passed, while it is outside the batch loop."""
         if self.phase is Phase.BEFORE_EPOCHS:
             return START
         if self.phase is Phase.AFTER_EPOCHS:
@@ -136,7 +136,7 @@ class StepDriver:
             self.settle()
 
     def settle(self) -> None:
-        """The script is outside the batch loop, so whatever it has left early now ends."""
+        """Carry out any pending end of the batch loop or the epoch loop."""
         self.end_epoch()
         if self._left_epochs:
             self._left_epochs = False

@@ -77,7 +77,7 @@ class Session:
         return self.wait()
 
     def report(self, awaits: SyncPoint, report: m.WindowReport) -> None:
-        """Hand in a window, with what the weights show added to the report. `wait` must follow."""
+        """Check the weights, and report a finished window. `wait` must follow."""
         self.pause_training()
         replica = self._replica
         changed, non_finite = replica.store.inspect()

@@ -24,7 +24,7 @@ class Speed:
 
     @property
     def due_a_probe(self) -> bool:
-        """Whether to give it a step that it has not earned, or it would never be timed again."""
+        """Whether to give a worker that is too slow for a share one step, to measure it again."""
         return not self.warm or self._rounds_unused >= self._probe_gap
 
     def reported(self, report: WindowReport, *, on_time: bool) -> None:

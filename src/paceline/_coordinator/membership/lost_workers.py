@@ -19,7 +19,7 @@ class _Absence:
 
 
 class LostWorkers:
-    """Counts failures. A broken link is one only once its worker is dead, or slow to dial again."""
+    """Counts failures. A broken link counts only if its worker has died, or is slow to redial."""
 
     def __init__(self, run: RunState, launched: int) -> None:
         self.latest = "a worker is missing"  # What became of the last to go.

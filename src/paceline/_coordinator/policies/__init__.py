@@ -32,7 +32,7 @@ class Policy(Protocol):
     def arrived(self, member: Member, arrival: Arrival) -> None:
         """Take in what a member reports."""
 
-    def waits_for_others_too(self, member: Member) -> bool:
+    def other_reports_pending(self, member: Member) -> bool:
         """Whether the member's report is due and not the last, so that `advance` can be skipped."""
 
     def rejoined(self, member: Member) -> None:

@@ -71,7 +71,7 @@ class Ledger:
         self._leases = leases
 
     def mark_void(self, empty: Span) -> int:
-        """Settle positions that hold nothing. Returns how many of them were still open."""
+        """Mark a stream's empty positions as done. Returns how many of them were still open."""
         new = spans.without([empty], self.trained)
         if new:
             self.trained = spans.union([*self.trained, *new])

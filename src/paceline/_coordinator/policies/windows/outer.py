@@ -1,4 +1,4 @@
-"""The built-in outer optimizers, each as the constants of one round's step."""
+"""The built-in outer optimizers, as the coefficients of each round's step."""
 
 from collections.abc import Iterable
 

@@ -214,7 +214,7 @@ def _finish_together(members: list[Member], step_s: Mapping[int, float], left: i
 
 
 def _add_probes(members: list[Member], steps: Steps) -> None:
-    """A probe replaces at least its own size, or the epoch would run past its limit on steps."""
+    """Give idle workers a step to time them, taken from the busiest to keep the epoch's limit."""
     busiest = max(members, key=lambda member: steps[member.rank])
     for member in members:
         replaced = math.ceil(member.effective_batch / busiest.effective_batch)

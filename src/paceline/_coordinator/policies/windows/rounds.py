@@ -121,7 +121,7 @@ class Rounds:
         if report.non_finite is None and self._would_idle(member):
             self.request_commit()
 
-    def waits_for_others_too(self, member: Member) -> bool:
+    def other_reports_pending(self, member: Member) -> bool:
         return member in self._round.pending and len(self._round.pending) > 1
 
     def rejoined(self, member: Member) -> None:
