@@ -8,10 +8,10 @@ from dataclasses import replace
 from greenlet import greenlet
 
 from paceline._protocol import messages as m
-from paceline._protocol import session_state
 from paceline._protocol.errors import Interrupted, PacelineError
 from paceline._protocol.progress import START, training
 from paceline._protocol.sums import Sum
+from paceline._transport.control import session_state
 from paceline._worker.context import WorkerContext
 from paceline._worker.driver import StepDriver
 from paceline._worker.session import Session

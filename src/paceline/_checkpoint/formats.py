@@ -25,9 +25,9 @@ from torch import Tensor
 from paceline import _trees
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import TrainingSpec
-from paceline._protocol.jsonable import jsonable
 from paceline._protocol.messages import SaveReason
 from paceline._protocol.progress import Progress
+from paceline._protocol.records import jsonable
 from paceline._protocol.sums import Metrics
 from paceline._run_folder import checkpoints
 from paceline._run_folder.checkpoints import MANIFEST, MAX_MANIFEST_BYTES, MODEL, TRAINING, Damaged

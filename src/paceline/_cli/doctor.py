@@ -15,7 +15,7 @@ from paceline._launch.cluster.spec import Cluster
 from paceline._monitor.sinks.screen import screen
 from paceline._monitor.sinks.terminal import Terminal
 from paceline._protocol.errors import FAILED_STATUS, signal_name, signal_status
-from paceline._protocol.jsonable import jsonable
+from paceline._protocol.records import jsonable
 
 _NAMED_HOSTS = 5
 

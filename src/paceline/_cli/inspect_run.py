@@ -19,8 +19,8 @@ from paceline._monitor.sinks.trace import trace
 from paceline._monitor.summary.status import Status, read_status, status_of
 from paceline._monitor.summary.summary import Summary
 from paceline._protocol.errors import UsageError
-from paceline._protocol.jsonable import jsonable
 from paceline._protocol.messages import StatusReply, StatusRequest
+from paceline._protocol.records import jsonable
 from paceline._run_folder.folder import is_live
 
 RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder, live or not.")]

@@ -18,6 +18,7 @@ from paceline._exchange.reach import ProbeListener, own_address
 from paceline._exchange.rendezvous import LinkStore, RendezvousTable
 from paceline._exchange.stuck_groups import leak
 from paceline._protocol.codec import CHUNK_VALUES, Codec
+from paceline._protocol.errors import headline
 from paceline._protocol.messages import Group, Publish, Route
 
 _POLL_S = 0.02
@@ -90,7 +91,11 @@ class DistributedExchange:
                 raise Abandoned
         if isinstance(last := outcome[-1], Exception):
             self._leave()
-            raise last if isinstance(last, Unreachable) else ExchangeError(_first_line(last))
+            raise (
+                last
+                if isinstance(last, Unreachable)
+                else ExchangeError(headline(last) or repr(last))
+            )
         self._pg = last
 
     def all_reduce(self, tensor: Tensor) -> None:
@@ -173,7 +178,7 @@ class DistributedExchange:
             self._staging = _device.StagingBuffer()
             self._leave()
             if isinstance(error, RuntimeError):
-                raise ExchangeError(_first_line(error)) from None
+                raise ExchangeError(headline(error) or repr(error)) from None
             raise
         if staged is not tensor:
             tensor.copy_(staged)
@@ -189,7 +194,3 @@ class DistributedExchange:
         if self._pg:
             self._pg.abort()
         self._id = self._pg = None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,8 +1,9 @@
 """The one stream in which the coordinator says what happened. Every display reads only this."""
 
-from typing import Literal
+import math
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from paceline._protocol.messages import SaveReason, Worker
 from paceline._protocol.model import ModelView
@@ -190,3 +191,16 @@ Record = (
     | Alert
     | Ended
 )
+
+
+def jsonable(value: object) -> Any:
+    """A struct as JSON values. NaN and infinity become text, which `strict=False` reads back."""
+    return _spell_out(to_builtins(value))
+
+
+def _spell_out(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _spell_out(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_out(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -11,8 +11,7 @@ import msgspec
 
 from paceline._monitor.summary.summary import Summary
 from paceline._protocol.errors import UsageError
-from paceline._protocol.jsonable import jsonable
-from paceline._protocol.records import Record
+from paceline._protocol.records import Record, jsonable
 
 FORMAT = 1
 _MAX_BYTES = 32 * 2**20

@@ -22,7 +22,7 @@ from paceline._monitor.summary.series import Bucket
 from paceline._monitor.summary.status import status_of
 from paceline._monitor.summary.summary import Summary
 from paceline._monitor.summary.timeline import Block
-from paceline._protocol.jsonable import jsonable
+from paceline._protocol.records import jsonable
 from paceline._protocol.telemetry import ACTIVITIES
 
 _Key = tuple[str, str, str]

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from paceline._coordinator import events as e
 from paceline._protocol import messages as m
-from paceline._protocol import session_state
 from paceline._protocol.configs import Endpoint
 from paceline._protocol.errors import FAILED_STATUS, PeerError, UsageError
 from paceline._protocol.records import Record
+from paceline._transport.control import session_state
 from paceline._transport.control.shell import CoordinatorShell
 from paceline._transport.wire.dial import Connection
 from paceline._transport.wire.frames import Refused

@@ -12,9 +12,8 @@ from paceline._monitor.run_output import RunOutput
 from paceline._monitor.summary.status import status_of
 from paceline._protocol.configs import CoordinatorConfig, ExpectedWorkers
 from paceline._protocol.errors import FAILED_STATUS, USAGE_STATUS, UsageError
-from paceline._protocol.jsonable import jsonable
 from paceline._protocol.messages import Describe, Hello, Reserved, StatusReply, StatusRequest
-from paceline._protocol.records import Opened, Record, Started
+from paceline._protocol.records import Opened, Record, Started, jsonable
 
 _ALONE = ExpectedWorkers(launched=1, starting=(0,))
 
