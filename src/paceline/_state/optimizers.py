@@ -120,6 +120,15 @@ def _load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
     for group, loaded in zip(groups, optimizer.param_groups, strict=True):
         _update(group, loaded)
     optimizer.param_groups = groups
+    # A fused step walks state and parameter in memory order, which differs under channels_last.
+    for parameter, values in optimizer.state.items():
+        for key, value in values.items() if isinstance(parameter, Tensor) else ():
+            fits = (
+                isinstance(value, Tensor) and not value.is_sparse and value.shape == parameter.shape
+            )
+            if fits and value.stride() != parameter.stride():
+                like = torch.empty_like(parameter, dtype=value.dtype, device=value.device)
+                values[key] = like.copy_(value)
 
 
 def _update(group: dict[str, Any], values: dict[str, Any]) -> None:
