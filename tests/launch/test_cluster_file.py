@@ -67,6 +67,7 @@ def test_files_of_format_1_open(name):
         "python": ".venv/bin/python",
         "interface": "eth0",
         "tunnel": True,
+        "max_batch": (),
         "ssh": {
             "target": "box1.lan",
             "port": 2222,
@@ -403,3 +404,26 @@ _MISTYPED = st.dictionaries(_KEYS, _VALUES, max_size=2).map(
 def test_any_text_is_read_or_refused(text):
     with contextlib.suppress(UsageError):
         load(text)
+
+
+@pytest.mark.parametrize(("text", "limits"), [("8", (8,)), ("[4, 16.0]", (4, 16)), ("", ())])
+def test_max_batch_is_for_the_host_or_for_each_device(text, limits):
+    assert (
+        load(f"hosts:\n- host: a\n  devices: [0, 1]\n  max_batch: {text}").hosts[0].max_batch
+        == limits
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "problem"),
+    [
+        ("max_batch: 0", "a number of samples from 1"),
+        ("max_batch: [4, many], devices: [0, 1]", "a number of samples from 1"),
+        ("max_batch: [4, 8]", "has 2 numbers, so devices must list 2"),
+        ("max_batch: [4, 8], devices: [0, 1, 2]", "has 2 numbers, so devices must list 2"),
+    ],
+)
+def test_a_max_batch_that_cannot_be_applied_is_refused(keys, problem):
+    message = refusal(f"hosts:\n- {{host: a, {keys}}}")
+
+    assert message.startswith("c.yml:2: hosts[0].max_batch") and problem in message

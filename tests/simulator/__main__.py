@@ -1,4 +1,4 @@
-"""Run many seeds: `PYTHONPATH=tests python -m simulator FIRST COUNT`."""
+"""Run many seeds: `PYTHONPATH=tests python -m simulator FIRST COUNT [exact]`."""
 
 import sys
 import time
@@ -6,11 +6,11 @@ from collections import Counter
 
 from simulator import random_run
 
-first, count = map(int, sys.argv[1:])
+first, count, policies = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
 began, faults, failed, commits = time.monotonic(), Counter(), [], 0
 for seed in range(first, first + count):
     try:
-        world = random_run(seed, faults=True)
+        world = random_run(seed, faults=True, exact=policies == ["exact"])
     except Exception as error:
         failed.append(seed)
         print(f"seed {seed}: {error!r:.300}")

@@ -2,7 +2,7 @@
 
 import itertools
 
-from paceline._protocol.messages import ExchangeFailed, PeerUnreachable, Reduce
+from paceline._protocol.messages import Connect, ExchangeFailed, PeerUnreachable, Reduce
 
 
 class Collectives:
@@ -10,6 +10,7 @@ class Collectives:
         self.backends = []  # Of each collective that was begun.
         self.stalls = lambda command: False
         self.fails = lambda command: False
+        self.sum_fails = lambda: False
         self.cannot_reach = lambda worker, peer: False
         self.duration_s = lambda members: world.exchange_s
         self._world = world
@@ -20,7 +21,14 @@ class Collectives:
             self.backends.append(command.group.backend)
         entered = self._open.setdefault(command.exchange, {})
         assert command.group.index not in entered
-        entered[command.group.index] = (worker, command, worker.model, worker.module, worker.state)
+        entered[command.group.index] = (
+            worker,
+            command,
+            worker.model,
+            worker.module,
+            worker.state,
+            worker.replica.optimizer_state,
+        )
         if len(entered) < command.group.size or self.stalls(command):
             return
         parts = [entered[index] for index in range(command.group.size)]
@@ -34,10 +42,44 @@ class Collectives:
             report = PeerUnreachable(command.exchange, index, *addresses, "no answer")
             self._world.later(1, self._finish, member, command, [], report, owner=member)
         for member, own, *_ in parts if not cut_off else ():
-            result = _reduced(parts) if isinstance(own, Reduce) else _received(parts, own)
+            result = self._result(parts, own)
             delay_s = self.duration_s(members) * self._world.rng.uniform(0.9, 1.1)
             result = ExchangeFailed(own.exchange, "a simulated fault") if failed else result
             self._world.later(delay_s, self._finish, member, own, members, result, owner=member)
+
+    def sum(self, worker, group, number, buffer):
+        """Enter a step's sum. The list that is returned will get the totals, or an error."""
+        outcome, entered = [], self._open.setdefault((group.id, number), [])
+        entered.append((worker, list(buffer), outcome))
+        if len(entered) == group.size and not self.stalls(group):
+            members, buffers, outcomes = zip(*self._open.pop((group.id, number)), strict=True)
+            totals = (
+                "a simulated fault"
+                if self.sum_fails()
+                else list(map(sum, zip(*buffers, strict=True)))
+            )
+            for member, own in zip(members, outcomes, strict=True):
+                delay_s = self.duration_s(members) * self._world.rng.uniform(0.9, 1.1)
+                self._world.later(
+                    delay_s, self._finish_sum, member, members, own, totals, owner=member
+                )
+        return outcome
+
+    def _finish_sum(self, worker, members, outcome, totals):
+        broken = not all(member.alive for member in members) and self._world.rng.random() < 0.5
+        outcome.append("connection reset by peer" if broken else totals)
+        worker.wake()
+
+    def _result(self, parts, command):
+        if isinstance(command, Connect):
+            return lambda replica: None
+        if not isinstance(command, Reduce):
+            return _received(parts, command)
+        if self._world.job.settings.splits_batches:
+            assert len({part[3] for part in parts}) == 1, "workers at different steps are averaged"
+            assert abs(sum(part[1].weight for part in parts) - 1) < 1e-9
+            return lambda replica: replica.commit_window()
+        return _reduced(parts)
 
     def _finish(self, worker, command, members, result):
         if not all(member.alive for member in members) and self._world.rng.random() < 0.7:
@@ -48,9 +90,9 @@ class Collectives:
 
 def _reduced(parts):
     base = parts[0][2]
-    assert all(model == base for _, _, model, _, _ in parts), "changes to different models"
+    assert all(model == base for _, _, model, *_ in parts), "changes to different models"
     merged, counts = base, []
-    for _, command, _, module, _ in parts:
+    for _, command, _, module, *_ in parts:
         assert not (module.nan and command.weight), "a NaN is in the sum"
         new = module.since(base)
         counts.append(sum(mask.bit_count() for mask in new.values()) if command.weight else 0)
@@ -66,12 +108,13 @@ def _reduced(parts):
 
 
 def _received(parts, command):
-    _, sent, model, _, state = parts[command.source]
+    _, sent, model, _, state, optimizer_state = parts[command.source]
     assert sent.model >= command.model and sent.state >= command.state
 
     def apply(replica):
         if command.model:
             replica.model = replica.module = model
+            replica.optimizer_state = optimizer_state
         if command.state:
             replica.state = state
 

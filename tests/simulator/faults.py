@@ -18,6 +18,9 @@ FAULTS = (*_FATAL, "pause", "delay", "cut", "join", "coordinator")
 _TRIGGERS = {
     m.Hello: 4,
     m.Window: 30,
+    m.Segment: 30,
+    m.Connect: 6,
+    m.AbortStep: 3,
     m.Arrival: 40,
     m.Reduce: 30,
     m.Transfer: 6,
@@ -38,13 +41,19 @@ class FaultPlan:
         self._world, self._rng = world, rng
         self._next_rank = world.launched
         self._doomed = set()
+        exact = world.job.settings.splits_batches
+        unused = [m.Window] if exact else [m.Segment, m.Connect, m.AbortStep]
         for _ in range(rng.randint(1, 6)):
-            kind = rng.choice(list(_TRIGGERS))
+            kind = rng.choice([kind for kind in _TRIGGERS if kind not in unused])
             world.on(kind, self._burst, nth=rng.randint(1, _TRIGGERS[kind]))
         world.on(_Last(), self._burst, nth=rng.randint(1, 4 * world.launched))
 
     def _burst(self, worker):
-        self._strike(worker)
+        if self._world.job.settings.splits_batches and self._rng.random() < 0.5:
+            # No message marks a step or its sum, so this goes by the clock.
+            self._world.later(self._rng.uniform(0, 0.1), self._strike, worker)
+        else:
+            self._strike(worker)
         while self._rng.random() < 0.4:
             delay_s = self._rng.choice([0.0002, 0.002, 0.05, 0.6, 3]) * self._rng.random()
             self._world.later(delay_s, self._strike, None)
@@ -109,7 +118,7 @@ class _Last:
         return isinstance(message, m.Commit) and message.progress.stage == "done"
 
 
-def random_run(seed, *, faults, workers=None):
+def random_run(seed, *, faults, workers=None, exact=False):
     """One run with everything drawn from the seed. It must complete, with every promise kept."""
     rng = random.Random(seed)
     workers = workers or rng.choice([1, 2, 2, 3, 3, 4, 5, 8])
@@ -118,6 +127,9 @@ def random_run(seed, *, faults, workers=None):
     settings = settings or ({"policy": "async"} if seed % 3 == 0 else {})
     slow_link = faults and seed % 5 == 0
     batch_size, accumulate = rng.randint(1, 5), rng.choice([1, 1, 3])
+    if exact:
+        settings = {"policy": "exact", "max_batch": rng.choice([None, None, 3])}
+        steps, batch_size = min(steps, 40), rng.randint(1, 8 * workers)
     job = make_job(
         steps * batch_size * accumulate - rng.randrange(batch_size * accumulate),
         batch_size=batch_size,
@@ -127,6 +139,8 @@ def random_run(seed, *, faults, workers=None):
         **settings,
     )
     script = _random_script(rng, eventful=faults)
+    if exact:
+        script.makes_nan = Script.makes_nan  # That would end the run.
     exchange_s = rng.choice([0.001, 0.01, 0.1]) + 2.0 * slow_link
     # The divisors 3, 5 and 7 let each of these be met with and without the others.
     job = _vary_the_data(job, script, random.Random(-seed)) if faults and seed % 7 > 3 else job
@@ -137,7 +151,9 @@ def random_run(seed, *, faults, workers=None):
         world.run()
         assert world.ended.status == 0, world.ended.reason
     except Exception as error:
-        error.add_note(f"to replay: random_run({seed}, faults={faults}, workers={workers})")
+        error.add_note(
+            f"to replay: random_run({seed}, faults={faults}, workers={workers}, exact={exact})"
+        )
         raise
     return world
 
@@ -145,7 +161,7 @@ def random_run(seed, *, faults, workers=None):
 def _vary_the_data(job, script, rng):
     """Shards of unknown length, limits on steps, and steps of unequal size."""
     data, steps = job.spec.data, job.spec.data.size // job.spec.effective_batch + 1
-    if rng.random() < 0.5:
+    if rng.random() < 0.5 and not job.settings.splits_batches:
         count = rng.choice([1, 1, 3, 10])
         script.shards = tuple(rng.randint(0, 2 * data.size // count) for _ in range(count))
         guess = rng.choice([0, sum(script.shards), data.size])
@@ -155,7 +171,7 @@ def _vary_the_data(job, script, rng):
         job = replace(job, epoch_steps=rng.randint(steps // 4 + 1, steps))
     if rng.random() < 0.3:
         job = replace(job, max_steps=rng.randint(1, 2 * steps), epochs=rng.choice([None, 2]))
-    if rng.random() < 0.5:
+    if rng.random() < 0.5 and not job.settings.splits_batches:
         script.job = lambda worker, job: with_accumulate(job, rng.randint(1, 4))
     return job
 

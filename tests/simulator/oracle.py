@@ -52,12 +52,24 @@ class Oracle:
                     f"a step is made of {step}"
                 )
 
-    def committed(self, progress, model):
-        assert self.models.setdefault(progress.commit, model) == model, "workers disagree"
+    def stepped(self, samples):
+        """An exact step has the samples of a step that one process would have made."""
+        size, batch = self.job.spec.data.size, self.job.spec.effective_batch
+        start = (samples & -samples).bit_length() - 1
+        assert start % batch == 0 and samples == self.bits([(start, min(size, start + batch))])
+
+    def saved(self, progress, model, optimizer_state):
+        """What a checkpoint needs, so that a resume is right."""
+        if self.job.settings.splits_batches:
+            assert optimizer_state == model.samples, "the optimizer's state is of another step"
         assert not model.nan, "a NaN was committed"
         mask = model.samples.get(progress.data_pass, 0)
         assert mask == self.bits(progress.trained), "the ledger does not match the model"
         assert mask.bit_count() == progress.used, "the ledger does not match its own count"
+
+    def committed(self, progress, model, optimizer_state):
+        assert self.models.setdefault(progress.commit, model) == model, "workers disagree"
+        self.saved(progress, model, optimizer_state)
         assert max(model.samples, default=-1) <= progress.data_pass, (
             "a pass is trained before its time"
         )

@@ -37,6 +37,7 @@ class Script:
     """Each function takes the worker, which has `rank`, `epoch`, `is_primary` and `now`."""
 
     step_s: Callable = lambda worker: 0.01
+    part_s: Callable = lambda worker: 0.0  # Under `exact`, the fixed cost of a part.
     startup_s: Callable = lambda worker: 0.0
     top_s: Callable = lambda worker: 0.0  # Time in the code before an epoch's batch loop,
     bottom_s: Callable = lambda worker: 0.0  # and after it.

@@ -24,10 +24,17 @@ class SimReplica:
         self.model = self.module = Model({})  # Committed, and live.
         self.progress, self.history, self.state = first_progress(worker.job), (), 0
         self.store = self.overlap = self
+        self.optimizer_state = {}  # Under `exact`, the samples in it. No rollback reaches it.
+        self.is_ahead = self._rolled_back = False
         self.schedule = SimpleNamespace(estimate=_nothing, check_untouched=_nothing)
         self.custom = SimpleNamespace(longest_window=_nothing)
         self.optimizers = SimpleNamespace(
-            steps=0, check_ownership=_nothing, largest_lr=lambda: worker.script.lr(worker)
+            all=[None],
+            options=_nothing,
+            set_options=_nothing,
+            steps=0,
+            check_ownership=_nothing,
+            largest_lr=lambda: worker.script.lr(worker),
         )
         self._oracle = worker.world.oracle
 
@@ -44,7 +51,7 @@ class SimReplica:
         return self.state
 
     def drop_window(self):
-        self.module = self.model
+        self.module, self._rolled_back = self.model, self.is_ahead
 
     def commit_window(self):
         self.model = self.module
@@ -57,7 +64,16 @@ class SimReplica:
         self.progress = commit.progress
         self.history = self.history[: commit.history_from] + commit.history
         assert self.module == self.model, "the module is not the committed model"
-        self._oracle.committed(self.progress, self.model)
+        self._oracle.committed(self.progress, self.model, self.optimizer_state)
+        self.is_ahead = self._rolled_back = False
+
+    def run_ahead(self):
+        self.is_ahead = True
+
+    def commit_alone(self, trained):
+        if not self._rolled_back:
+            self.progress, self.model = self.progress.trained_on(trained), self.module
+            self.is_ahead = False
 
     def begin_overlap(self):
         self._snapshot = self.module
@@ -82,7 +98,7 @@ class SimFeed:
         self._batch_size, self._shards = batch_size, shards
 
     def plan(self, lease, committed):
-        self._left, self._empty = lease, ()
+        self._left, self._empty, self._upcoming = lease, (), None
         for at, (start, end) in enumerate(lease if self._shards else ()):
             shard = start // spans.STRIDE
             last = shard * spans.STRIDE + self._shards[shard]
@@ -91,15 +107,40 @@ class SimFeed:
                 self._empty = ((last, (shard + 1) * spans.STRIDE),)
                 break
 
+    def plan_batches(self, upcoming):
+        self._upcoming = upcoming
+
     def has_more(self):
         return bool(self._left)
 
     def next(self):
+        self._left = next(self._upcoming) if self._upcoming else self._left
         batch, self._left = spans.cut(self._left, self._batch_size)
         return batch, spans.size(batch), spans.size(batch)
 
     def observations(self):
         return () if self._left else self._empty, {}
+
+
+class SimGradient:
+    """A loss is a set of samples, and so is the cohort's gradient."""
+
+    updating, weight = False, 0
+    clear = refuse_foreign = check_flags = _nothing
+    guarded = contextlib.nullcontext
+
+    def begin_step(self, samples=None):
+        self.samples = self.updates = 0
+
+    def backward(self, loss, weight, samples):
+        self.samples += loss
+
+    def sum(self, all_reduce, votes):
+        buffer = [self.samples, *votes]
+        if all_reduce and not all_reduce(buffer):
+            return None
+        self.samples = buffer[0]
+        return buffer[1:]
 
 
 class SimExchanger:
@@ -109,11 +150,14 @@ class SimExchanger:
         self.in_background = False
         self._worker = worker
         self._running = self._prepared = None
+        self._group, self._sums = None, 0
 
     def reduce(self, command, *, in_background):
         self._prepared = None
         self._running = None if self._worker.inbox.has_command() else command.exchange
         if self._running:
+            self._sums = self._sums if self._group == command.group.id else 0
+            self._group = command.group.id
             self._worker.world.collectives.enter(self._worker, command)
         self.in_background = in_background
         if not in_background:
@@ -121,6 +165,21 @@ class SimExchanger:
 
     def transfer(self, command):
         self.reduce(command, in_background=False)
+
+    connect = transfer
+
+    def sum(self, group, buffer, deadline):
+        assert group.id == self._group, "a sum on a group that is not connected"
+        worker, self._sums = self._worker, self._sums + 1
+        outcome = worker.world.collectives.sum(worker, group, self._sums, buffer)
+        worker.world.later(deadline - worker.now + 1e-6, worker.wake, owner=worker)
+        while not (outcome or worker.inbox.has_command() or worker.now > deadline):
+            worker.block()
+        if outcome and isinstance(outcome[0], list):
+            buffer[:] = outcome[0]
+            return None
+        self._group = None
+        return outcome[0] if outcome else ""
 
     def wait(self):
         while self._running and not self._worker.inbox.has_command():
@@ -154,6 +213,9 @@ class SimSaver:
         worker, held = self._worker, self._worker.replica.progress
         error = "No space left on device" if worker.script.cannot_save(worker) else None
         error = error if held.commit else "it has not taken in the run's model"
+        error = "its optimizer is ahead" if worker.replica.is_ahead else error
+        if not error:
+            worker.world.oracle.saved(held, worker.model, worker.replica.optimizer_state)
         saved = m.Saved(save.request, held.round, save.reason, "path", error)
         worker.saved.append((held.epoch, held.stage, worker.state))
         worker.world.later(worker.script.save_s(worker), worker.send, saved, owner=worker)
@@ -162,7 +224,13 @@ class SimSaver:
 class SimMeter:
     """Logs a 1 for each sample."""
 
-    samples = 0.0
+    samples = _kept = 0.0
+
+    def keep(self):
+        self._kept = self.samples
+
+    def drop_unkept(self):
+        self.samples = self._kept
 
     def take(self):
         samples, self.samples = self.samples, 0.0

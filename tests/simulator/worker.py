@@ -17,6 +17,7 @@ from paceline._worker.driver import StepDriver
 from paceline._worker.session import Session
 
 from simulator import stand_ins
+from simulator.oracle import Model
 
 
 class ScriptError(Exception):
@@ -44,6 +45,7 @@ class SimWorker:
         self.outcome = None  # The Finish or Dismiss that ended it.
         self.steps = 0
         self.windows = []  # (epoch, steps, seconds) for each.
+        self.parts = []  # Under `exact`, the samples in each.
         self.saved = []  # (epoch, stage, state) for each checkpoint that it was asked for.
         self.evaluated = []  # How many batches it scored in each call.
         self.replica = stand_ins.SimReplica(self)
@@ -58,6 +60,8 @@ class SimWorker:
             send=self.send,
             inbox=self.inbox,
             replica=self.replica,
+            accumulator=stand_ins.SimGradient(),
+            cohort_gradient=stand_ins.SimGradient(),
             feed=stand_ins.SimFeed(self.job.spec.data.batch_size, self.script.shards),
             exchanger=self.exchanger,
             saver=stand_ins.SimSaver(self),
@@ -183,11 +187,15 @@ class SimWorker:
     def _train(self, batch):
         script, oracle, progress = self.script, self.world.oracle, self.progress
         assert progress.sync_point == training(self.epoch), "a batch of another epoch"
-        self.module = self.module.trained_on(progress.data_pass, oracle.bits(batch.data))
         self._context.meter.samples += batch.samples
-        if not batch.should_step:
+        if self.job.settings.splits_batches:
+            self._exact_part(batch)
+        else:
+            self.module = self.module.trained_on(progress.data_pass, oracle.bits(batch.data))
+            if self._driver.should_step:
+                self._work(script.step_s(self))
+        if not self._driver.should_step:
             return
-        self._work(script.step_s(self))
         self.steps += 1
         self.replica.optimizers.steps += 1
         if script.makes_nan(self):
@@ -202,6 +210,22 @@ class SimWorker:
             self._driver.end_epoch()
         else:
             self._driver.step_done()
+
+    def _exact_part(self, batch):
+        gradient, oracle = self._context.cohort_gradient, self.world.oracle
+        portion = batch.samples / self.job.spec.effective_batch
+        self._work(self.script.part_s(self) + self.script.step_s(self) * portion)
+        self.parts.append(batch.samples)
+        self._driver.backward(oracle.bits(batch.data), batch.samples)
+        if self._driver.should_step:
+            oracle.stepped(gradient.samples)
+            self.module = self.module.trained_on(self.progress.data_pass, gradient.samples)
+            self.replica.optimizer_state = (
+                Model(self.replica.optimizer_state)
+                .trained_on(self.progress.data_pass, gradient.samples)
+                .samples
+            )
+            gradient.updates += 1
 
     def _edit(self, where):
         self.module = replace(self.module, edits=(*self.module.edits, (self.epoch, where)))

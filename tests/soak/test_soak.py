@@ -22,5 +22,7 @@ def test_a_real_run_loses_nothing_to_a_hundred_kills_and_ten_freezes(jobs):
 
 
 @pytest.mark.parametrize("first_seed", range(1_000, 21_000, SEEDS_PER_TEST))
-def test_simulated_runs_with_faults(jobs, first_seed):
-    run_to_the_end(jobs, "-m", "simulator", first_seed, SEEDS_PER_TEST, more_path=ROOT / "tests")
+@pytest.mark.parametrize("policy", ["windows", "exact"])
+def test_simulated_runs_with_faults(jobs, first_seed, policy):
+    seeds = first_seed, SEEDS_PER_TEST, policy
+    run_to_the_end(jobs, "-m", "simulator", *seeds, more_path=ROOT / "tests")

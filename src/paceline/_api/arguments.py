@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from paceline._data.source import DataSource
 from paceline._protocol.errors import UsageError
 from paceline._protocol.job import Job
+from paceline._protocol.settings import Settings
 from paceline._state.replica import Replica
 
 _T = TypeVar("_T")
@@ -41,6 +42,29 @@ def check_model(model: object) -> None:
         )
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise UsageError(f"Run takes the place of {type(model).__name__}; pass the bare module")
+
+
+def least_part(model: nn.Module, source: DataSource, settings: Settings) -> int:
+    """The fewest samples into which a batch may be split. Refuses batches that cannot be."""
+    size, most = source.loader.batch_size, settings.max_batch
+    if not settings.splits_batches:
+        if most and (size is None or size > most):
+            raise UsageError(
+                f"max_batch is {most}, but batches may be larger (batch_size={size}), and only "
+                "policy exact splits them"
+            )
+        return 1
+    if source.data.unit == "batch":
+        raise UsageError(
+            "policy exact splits each batch by sample, and cannot yet do so for a stream, a "
+            "batch_sampler or batch_size=None; use policy cadence"
+        )
+    return 1 + any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules())
+
+
+def rounding(model: nn.Module) -> float:
+    floats = (each for each in model.parameters() if each.requires_grad)
+    return max([1e-9, *(100 * torch.finfo(each.dtype).eps for each in floats)])
 
 
 def check_folder(dir_: object, resume: object) -> None:

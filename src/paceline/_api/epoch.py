@@ -30,7 +30,7 @@ class Epoch:
 
     @property
     def should_step(self) -> bool:
-        """With `accumulate=N`: whether the present batch is the last of its group."""
+        """Whether to step the optimizer on this batch. Read it after `run.backward`."""
         return self._driver.should_step
 
     def __len__(self) -> int:
@@ -61,7 +61,7 @@ class Epoch:
                 if self._is_at(Phase.IN_BATCHES):
                     _leave_loop(self._runtime, sys._getframe().f_back, driver.end_epoch)
                 raise
-            if batch.should_step and driver.epoch == self._index:
+            if driver.epoch == self._index:
                 driver.step_done()
 
     def _is_at(self, phase: Phase) -> bool:

@@ -87,7 +87,7 @@ def fit(
     run = Run(model, optimizer, data, **options)
     runtime = runtime_of(run)
     driver, storage, saver = runtime.driver, runtime.storage, runtime.saver
-    stepper.bind(model, runtime.replica.optimizers.all, run.device, runtime.job.spec.accumulate)
+    stepper.bind(runtime)
     if validation is not None:
         if not isinstance(validation, DataLoader):
             validation = runtime.source.loader_for(validation)
@@ -115,9 +115,8 @@ def fit(
                 break
             on_primary(on_epoch_start, index)
             while batch := driver.next_batch():
-                run.log(stepper.train(step, batch))
-                if batch.should_step:
-                    driver.step_done()
+                run.log(stepper.train(step, batch.data))
+                driver.step_done()
             checkpoints.raise_any_error()
             if not driver.follows_an_epoch:
                 continue  # This worker was late, and the cohort is in another epoch.

@@ -1,6 +1,6 @@
 """`fit`'s training step: precision, accumulation and clipping."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline._protocol.errors import UsageError
-from paceline._worker.context import Batch
-from paceline._worker.meter import weight_of
+from paceline._worker.runtime import WorkerRuntime
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Step = Callable[[Any, Any], Any]
@@ -24,15 +23,11 @@ class Stepper:
         self._dtype = DTYPES[precision]
         self._clip = clip
         self._scaler = torch.amp.GradScaler("cpu", enabled=False)
-        self._unit: float | Tensor = 0.0  # What the present group was expected to weigh,
-        self._weight: float | Tensor = 0.0  # and what it does so far.
-        self._in_group = False
 
-    def bind(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device, group: int
-    ) -> None:
+    def bind(self, runtime: WorkerRuntime) -> None:
         """Finish setting up. Only a `Run` knows the device, and it needs this object first."""
-        self._model, self._optimizers, self._device, self._group = model, optimizers, device, group
+        self._runtime, self._model = runtime, runtime.replica.model
+        self._device = device = runtime.environment.device
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
 
     def state_dict(self) -> dict[str, Any]:
@@ -50,41 +45,27 @@ class Stepper:
             return result
         return {"loss": getattr(result, "loss", result)}
 
-    def train(self, step: Step, batch: Batch) -> Mapping[str, Any]:
+    def train(self, step: Step, batch: Any) -> Mapping[str, Any]:
         """Do a batch's forward and backward pass, and the update if it ends its group."""
-        values = self.call(step, batch.data)
-        loss, weight = values.get("loss"), batch.samples
+        values = self.call(step, batch)
+        loss, weight = values.get("loss"), None
         if type(loss) is tuple and len(loss) == 2:
-            loss, weight = loss[0], weight_of("loss", loss[1])  # type: ignore[assignment]
+            loss, weight = loss
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise UsageError(
                 f"step gave {_describe(loss)} as the loss, but must give one number with a "
                 'gradient: alone, or in a mapping such as {"loss": loss, "accuracy": accuracy}'
             )
-        if self._group > 1:
-            loss = loss * self._share_of(weight)
-        if isinstance(weight, Tensor) or weight:
-            self._scaler.scale(loss).backward()
-        if batch.should_step:
+        self._runtime.backward(self._scaler.scale(loss), weight)
+        if self._runtime.driver.should_step:
             self._update()
         return values
 
-    def _share_of(self, weight: float | Tensor) -> float | Tensor:
-        if not self._in_group:
-            self._unit, self._weight = self._group * _at_least(weight, 1.0), 0.0
-        self._in_group, self._weight = True, self._weight + weight
-        return weight / self._unit
-
     def _update(self) -> None:
-        optimizers = [each for each in self._optimizers if _with_gradients(each)]
+        optimizers = [
+            each for each in self._runtime.replica.optimizers.all if _with_gradients(each)
+        ]
         parameters = list({p: None for each in optimizers for p in _with_gradients(each)})
-        if self._in_group and (isinstance(self._weight, Tensor) or self._weight != self._unit):
-            # Only now is it known what the group weighs: it may be short, or its batches uneven.
-            correction = self._unit / _at_least(self._weight, 1e-12)
-            for parameter in parameters:
-                assert parameter.grad is not None
-                parameter.grad.mul_(correction)
-        self._in_group = False
         if not optimizers:
             return
         if self._clip is not None:
@@ -99,10 +80,6 @@ class Stepper:
 
 def _with_gradients(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-
-
-def _at_least(value: float | Tensor, least: float) -> float | Tensor:
-    return value.clamp(min=least) if isinstance(value, Tensor) else max(value, least)
 
 
 def _describe(loss: object) -> str:

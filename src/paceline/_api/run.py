@@ -152,6 +152,8 @@ class Run(Monitoring):
             seed=seed,
             hyperparameters=arguments.hyperparameters(optimizers.all) + custom.names,
             scheduler_metric=scheduler_metric,
+            least_part=arguments.least_part(model, source, parsed),
+            rounding=arguments.rounding(model),
             dir=folder,
             resume=resume,
         )
@@ -212,6 +214,14 @@ class Run(Monitoring):
             raise UsageError("run.epochs() can be called only once")
         self._epochs_asked = True
         return epochs_of(self._runtime)
+
+    def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
+        """Take the place of `loss.backward()`, for the mean loss of the present batch.
+
+        `weight` is what the mean was taken over, such as tokens, and by default the batch's
+        samples. Once `epoch.should_step`, `.grad` holds the weighted mean over the whole step.
+        """
+        self._runtime.backward(loss, weight)
 
     def log(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
         """Record numbers or one-element tensors, to be averaged over the epoch's samples.

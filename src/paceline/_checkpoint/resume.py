@@ -98,6 +98,11 @@ def _check_same_job(job: Job, manifest: formats.Manifest, path: Path) -> None:
     saved = replace(manifest.spec, model=job.spec.model)
     for difference in spec_differences(job.spec, saved):
         raise UsageError(difference.explain("this script", them))
+    if job.settings.splits_batches and job.spec.effective_batch != progress.effective_batch:
+        raise UsageError(
+            f"this script has steps of {job.spec.effective_batch} samples, where {them} has "
+            f"{progress.effective_batch}; policy exact cannot change that on a resume"
+        )
     if job.seed not in (None, progress.seed):
         raise UsageError(f"this script has seed={job.seed}, where {them} has seed={progress.seed}")
     if job.epochs is not None and progress.data_pass >= job.epochs:

@@ -36,6 +36,7 @@ def _hosts(cluster: Cluster) -> Iterator[str]:
         everything = "every GPU, or one CPU worker if it has none"
         rows = {
             "devices": everything if host.devices == "all" else ", ".join(host.devices),
+            "max_batch": ", ".join(map(str, host.max_batch)),
             "login": "none" if shell.is_local(host) else shlex.join(shell.ssh_command(host)),
             "path": shell.path_of(host),
             "python": ", or else ".join(shell.pythons(host)),

@@ -20,3 +20,9 @@ class RunState:
         self.exchanges = Exchanges(out, job.settings)
         self.checkpoints = Checkpoints(out, self.roster, job.settings)
         self.sidelined = SidelinedWorkers(out, self.roster, job.settings)
+
+    def early_exits(self) -> tuple[bool, bool]:
+        """Whether any script has left the batch loop, and whether any has asked to stop."""
+        arrivals = [member.arrival for member in self.roster if member.arrival]
+        epoch = self.commits.progress.epoch
+        return any(a.left_epoch == epoch for a in arrivals), any(a.stop for a in arrivals)

@@ -68,7 +68,9 @@ class IndexedFeed:
     def plan(self, lease: Spans, committed: Spans = ()) -> None:
         lease = self._servable(lease)
         self._remaining = spans.size(lease)
-        upcoming = spans.split(lease, self._data.batch_size)
+        self.plan_batches(spans.split(lease, self._data.batch_size))
+
+    def plan_batches(self, upcoming: Iterator[Spans]) -> None:
         # What was prefetched is kept as far as it agrees with the new plan.
         in_flight, agrees = self._sampler.in_flight, True
         for at, prefetched in enumerate(list(in_flight)):

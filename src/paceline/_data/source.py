@@ -1,6 +1,6 @@
 """Checks and describes the script's data, and makes the feed that serves its batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -26,6 +26,9 @@ class Feed(Protocol):
 
     def plan(self, lease: Spans, committed: Spans = ()) -> None:
         """Serve `lease` next. `committed` is committed, and so will not be asked for again."""
+
+    def plan_batches(self, upcoming: Iterator[Spans]) -> None:
+        """Serve exactly these batches next, for a caller that counts them itself."""
 
     def has_more(self) -> bool: ...
 

@@ -221,6 +221,9 @@ class StreamFeed:
         for position in [at for at in self._cache if self._is_committed(at)]:
             self._evict(position)
 
+    def plan_batches(self, upcoming: Iterator[Spans]) -> None:
+        self.plan(tuple(span for batch in upcoming for span in batch))
+
     def has_more(self) -> bool:
         return self._next is not None and self._read_up_to(self._next)
 

@@ -21,6 +21,7 @@ class Device:
 
     label: str
     gpu: str | None = None  # Its entry in CUDA_VISIBLE_DEVICES.
+    max_batch: int | None = None
 
     @property
     def in_worker(self) -> str:

@@ -49,6 +49,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     dir: str | None = None
     resume: bool = False
     joiner: bool = False  # It gets its model from the cohort, and brings none of its own.
+    max_batch: int | None = None  # From the cluster file.
     remote_host: RemoteHost | None = None
 
 

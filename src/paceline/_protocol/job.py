@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from paceline._protocol.settings import OF_DISPLAY, SETTINGS, Settings
+from paceline._protocol.settings import PER_WORKER, SETTINGS, Settings
 from paceline._protocol.spans import STRIDE
 
 Fingerprint = tuple[float, ...]
@@ -74,6 +74,8 @@ class Job(Struct, frozen=True, kw_only=True):
     seed: int | None = None  # As the script gave it. `Progress.seed` is the one in use.
     hyperparameters: tuple[str, ...] = ()
     scheduler_metric: str | None = None
+    least_part: int = 1  # The fewest samples that the model can train on at once.
+    rounding: float = 1.0  # The most drift that the parameters' precision explains.
     dir: str | None = None
     resume: bool = False
 
@@ -106,7 +108,9 @@ def job_differences(ours: Job, theirs: Job) -> Iterator[Difference]:
         yield Difference(topic, *(f"checksum {job.spec.data.order}" for job in (ours, theirs)))
     names = "epochs", "max_steps", "epoch_steps", "seed", "scheduler_metric"
     yield from _field_differences(ours, theirs, *names)
-    shared = (name for name in SETTINGS if name not in OF_DISPLAY)
+    if ours.settings.splits_batches:
+        yield from _field_differences(ours.spec, theirs.spec, "effective_batch")
+    shared = (name for name in SETTINGS if name not in PER_WORKER)
     yield from _field_differences(ours.settings, theirs.settings, *shared)
 
 

@@ -1,11 +1,11 @@
 """Everything that workers and the coordinator say to each other.
 
 A worker runs its script until it needs the cohort, sends an `Arrival`, and then obeys commands
-until one lets it go: `Window`, `Proceed`, `Finish` or `Dismiss`. Its committed model changes only
-on `Commit`, and only while it waits.
+until one lets it go: `Window`, `Segment`, `Proceed`, `Finish` or `Dismiss`. Its committed model
+changes only on `Commit`, and only while it waits.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -49,6 +49,26 @@ class Route(Struct, frozen=True, kw_only=True):
     tunnel: bool = False  # It has only ssh, so no peer is to dial it.
 
 
+class StepTimes(NamedTuple):
+    """One exact step on one worker."""
+
+    samples: float
+    compute_s: float  # Loading, and the forward and backward passes.
+    sum_s: float  # With the wait for the other workers.
+    update_s: float  # The script's code after the sum.
+
+
+class SegmentReport(Struct, frozen=True, kw_only=True):
+    """What a report of a `Segment` has beyond that of a window, whose `trained` is the cohort's."""
+
+    samples: int  # This worker's own.
+    updates: int  # Steps of its optimizers.
+    times: StepTimes | None  # The medians.
+    aborted: bool  # It stopped without a vote, so the others may be waiting in a sum.
+    timed_out: bool = False
+    error: str | None = None
+
+
 class WindowReport(Struct, frozen=True, kw_only=True):
     """What a worker did in one window."""
 
@@ -66,6 +86,7 @@ class WindowReport(Struct, frozen=True, kw_only=True):
     drift: float | None = None  # Of the round before: it is known only after the exchange.
     lr: float | None = None
     longest_window_s: float | None = None  # What the script's own guards allow.
+    segment: SegmentReport | None = None
 
 
 class ScriptChanges(Struct, frozen=True, kw_only=True):
@@ -271,8 +292,31 @@ class Window(_Message, frozen=True, kw_only=True):
     overlap: int = 0  # Steps that it may do on the rest of the lease during this window's exchange.
 
 
+class Segment(_Message, frozen=True, kw_only=True):
+    """Take exact steps with the group, each on the next positions of the lease."""
+
+    lease: Spans
+    counts: tuple[int, ...]  # Each member's samples in a step, by its index in the group,
+    last_counts: tuple[int, ...]  # and in a short last one.
+    deadline_s: float  # From now.
+    patience_s: float  # For one sum.
+    cohort: Cohort
+    group: Group | None = None  # It is connected already. None for one worker.
+
+
+class AbortStep(_Message, frozen=True):
+    """Give up the present step of a `Segment`, unless its sum is done."""
+
+
+class Connect(_Message, frozen=True):
+    """An exchange that only connects its group."""
+
+    exchange: int
+    group: Group
+
+
 class EndWindow(_Message, frozen=True):
-    """End the window after the current step."""
+    """End the window or segment after the current step."""
 
 
 class OuterStep(Struct, frozen=True):
@@ -392,6 +436,9 @@ ToWorker = (
     | Reserved
     | StatusReply
     | Window
+    | Segment
+    | AbortStep
+    | Connect
     | EndWindow
     | Reduce
     | Transfer

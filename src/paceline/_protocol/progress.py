@@ -109,6 +109,11 @@ class Progress(Struct, frozen=True, kw_only=True):
         slack = self.slack - positions + steps * self.effective_batch
         return replace(self, step=self.step + steps, slack=slack)
 
+    def trained_on(self, positions: Spans) -> "Progress":
+        """After whole steps on these positions."""
+        trained = spans.union([*self.trained, *positions])
+        return replace(self.stepped(spans.size(positions)), trained=trained)
+
     def next_epoch(self) -> "Progress":
         if self.pass_continues:
             base = replace(self, extra_epochs=self.extra_epochs + 1, pass_continues=False)

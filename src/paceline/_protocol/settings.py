@@ -29,10 +29,11 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     """Every setting, with its limits, its default and its help text."""
 
     policy: Annotated[
-        Literal["cadence", "sync", "async"],
+        Literal["cadence", "exact", "sync", "async"],
         _about(
-            "Deal work by speed; step in lockstep as DDP does; or also train during exchanges",
-            "cadence, sync or async",
+            "Train apart in windows; split every batch by speed; step in lockstep as DDP does; or "
+            "train in windows and during exchanges",
+            "cadence, exact, sync or async",
         ),
     ] = "cadence"
     backend: Annotated[
@@ -80,6 +81,13 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     max_lead: Annotated[
         Annotated[int, Meta(ge=0, le=_MOST)] | None,
         _about("Most steps a worker may do beyond the slowest in a window", "a count from 0"),
+    ] = None
+    max_batch: Annotated[
+        Annotated[int, Meta(ge=1, le=_MOST)] | None,
+        _about(
+            "The most samples that a worker takes at once",
+            "a count from 1",
+        ),
     ] = None
     speed_hints: Annotated[
         _Ratios | None, _about("Relative speeds by rank, used until they are measured", _RATIOS)
@@ -132,6 +140,11 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     summary: Annotated[bool, _about("Print a summary at the end", "true or false")] = True
 
     @property
+    def splits_batches(self) -> bool:
+        """Whether the script's batch is the whole cohort's."""
+        return self.policy == "exact"
+
+    @property
     def nccl_can_serve(self) -> bool:
         return self.policy != "async" and self.compression == "none"
 
@@ -177,8 +190,7 @@ SETTINGS = {
     for field in msgspec.structs.fields(Settings)
 }
 
-# They change only what is shown, so workers need not agree on them.
-OF_DISPLAY = ("dashboard", "summary")
+PER_WORKER = ("dashboard", "summary", "max_batch")  # Workers need not agree on these.
 
 _OF_PACING = (
     "overhead_target",
@@ -261,6 +273,18 @@ def _cadence_rules(values: dict[str, Any]) -> None:
         raise UsageError("blend has a meaning only with policy async")
 
 
+def _exact_rules(values: dict[str, Any]) -> None:
+    defaults = {"outer": "average", "compression": "none"}
+    for name in (*defaults, "outer_lr", "outer_momentum", "guards", "drift_guard", "max_lead"):
+        if values.get(name) not in (None, defaults.get(name)):
+            raise UsageError(
+                f"{name} has no meaning with policy exact, where all workers take the same steps; "
+                "drop one of them"
+            )
+    _cadence_rules(values)
+    values["outer"] = "average"
+
+
 def _sync_rules(values: dict[str, Any]) -> None:
     for name in (*_OF_PACING, "outer_lr", "outer_momentum"):
         if name in values:
@@ -285,4 +309,9 @@ def _async_rules(values: dict[str, Any]) -> None:
 
 
 # Each refuses the settings that its policy cannot honour, and fills in those that it implies.
-_POLICY_RULES = {"cadence": _cadence_rules, "sync": _sync_rules, "async": _async_rules}
+_POLICY_RULES = {
+    "cadence": _cadence_rules,
+    "exact": _exact_rules,
+    "sync": _sync_rules,
+    "async": _async_rules,
+}

@@ -14,6 +14,7 @@ from paceline._device import HOST
 from paceline._protocol.errors import RunFailed
 from paceline._protocol.messages import Commit
 from paceline._protocol.progress import Progress
+from paceline._protocol.spans import Spans
 from paceline._protocol.sums import Metrics
 from paceline._state.custom import CustomCode
 from paceline._state.optimizers import Optimizers
@@ -46,6 +47,7 @@ class Replica:
     overlap: OverlapSnapshot
     progress: Progress
     history: tuple[Metrics, ...] = ()
+    is_ahead: bool = False  # See `run_ahead`.
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _consistent: bool = True
 
@@ -69,6 +71,21 @@ class Replica:
         self.store.restore()
         self.model.zero_grad()
         self.optimizers.reset_non_finite_state()
+        self._consistent &= not self.is_ahead
+
+    def run_ahead(self) -> None:
+        """Until the next commit, refuse a checkpoint that would not resume exactly."""
+        with self._lock:
+            self.is_ahead = True
+
+    def commit_alone(self, trained: Spans) -> None:
+        """Take the module as committed, after whole steps on these positions, if it is sound."""
+        if self._consistent and self.store.inspect()[1] is None:
+            progress = self.progress.trained_on(trained)
+            with self.committing(
+                Commit(progress=progress, action="adopt", history_from=len(self.history))
+            ):
+                self.store.commit_window()
 
     def drop_edits(self) -> None:
         self.store.restore()
@@ -82,13 +99,15 @@ class Replica:
             yield
             self.progress = commit.progress
             self.history = self.history[: commit.history_from] + commit.history
-            self._consistent = True
+            self._consistent, self.is_ahead = True, False
             self.schedule.commit(self.progress, self.history)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep commits out while another thread reads the committed state."""
         with self._lock:
+            if self.is_ahead:
+                raise RunFailed("its optimizer's state is past the last commit, so would not fit")
             if not self._consistent:
                 raise RunFailed("an error struck in the middle of a commit")
             yield

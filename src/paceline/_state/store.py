@@ -68,7 +68,7 @@ class CommittedStore:
         refs = tensors_of(self._model)
         return (
             not self._has_layout(refs)
-            or _requiring_grad(refs) != self._requires_grad
+            or _requiring_grad(refs) != self.requires_grad
             or any(bucket.differs() for bucket in self._buckets.values())
             or any(copy.differs() for copy in self._untrained)
         )
@@ -98,7 +98,7 @@ class CommittedStore:
             bucket.restore()
         for copy in self._untrained:
             copy.restore()
-        _set_requires_grad(self._refs, self._requires_grad)
+        _set_requires_grad(self._refs, self.requires_grad)
 
     # A round
 
@@ -197,7 +197,7 @@ class CommittedStore:
         return {
             "values": {ref.name: _as_in(ref, values[ref.name]) for ref in self._refs},
             "caches": [ref.name for ref in self._refs if ref.cache],
-            "requires_grad": sorted(self._requires_grad),
+            "requires_grad": sorted(self.requires_grad),
             "trained": [ref.name for bucket in self._buckets.values() for ref in bucket.refs],
             "masters": masters,
             "velocity": state.pop(VELOCITY, {}),
@@ -246,7 +246,7 @@ class CommittedStore:
     ) -> None:
         self.generation += 1
         self._refs = refs
-        self._requires_grad = _requiring_grad(refs)
+        self.requires_grad = _requiring_grad(refs)
         self._buckets: dict[torch.dtype, Bucket] = {}
         self._untrained: list[UntrainedCopy] = []  # The old copies go before the new ones come.
         self._untrained = [

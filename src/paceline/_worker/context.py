@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from paceline._monitor.telemetry import ActivityTimer
     from paceline._protocol.job import Job
     from paceline._protocol.messages import ToCoordinator
+    from paceline._state.gradients import Accumulator, CohortGradient
     from paceline._state.replica import Replica
     from paceline._worker.exchanger import Exchanger
     from paceline._worker.inbox import Inbox
@@ -31,6 +32,8 @@ class WorkerContext:
     send: Callable[[ToCoordinator], None]
     inbox: Inbox
     replica: Replica
+    accumulator: Accumulator
+    cohort_gradient: CohortGradient
     feed: Feed
     exchanger: Exchanger
     saver: Saver
@@ -40,8 +43,7 @@ class WorkerContext:
 
 
 class Batch(NamedTuple):
-    """A batch on the worker's device, with what the step driver knows of it."""
+    """A batch on the worker's device. Under `exact` it is a part of the cohort's batch."""
 
     data: Any
     samples: int
-    should_step: bool  # It is the last of its optimizer step.

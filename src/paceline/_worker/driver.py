@@ -2,14 +2,15 @@
 
 while driver.next_epoch() is not None:
     while batch := driver.next_batch():
-        ...  # Forward and backward.
-        if batch.should_step:
+        driver.backward(loss_of(batch.data), batch.samples)
+        if driver.should_step:
             ...  # The optimizer's step.
-            driver.step_done()
+        driver.step_done()
 driver.finish()
 """
 
 from enum import Enum, auto
+from typing import Any
 
 from paceline._protocol import run_length
 from paceline._protocol.messages import Proceed
@@ -37,14 +38,18 @@ class StepDriver:
     def __init__(self, context: WorkerContext, session: Session) -> None:
         self.phase = Phase.BEFORE_EPOCHS
         self.epoch = -1
-        self.should_step = True  # These two describe the latest batch.
-        self.batch_samples = 0
+        self.batch_samples = 0  # Of the latest batch.
         self._context = context
         self._replica = context.replica
         self._session = session
         self._strategy = strategy_for(context, session)
         self._left_epochs = False  # The run ends at the script's next call.
         self._metrics: Metrics = {}  # Logged after the latest batch loop, and not yet sent.
+
+    @property
+    def should_step(self) -> bool:
+        """Whether the gradients are those of a whole optimizer step."""
+        return self._strategy.should_step
 
     @property
     def step(self) -> int:
@@ -109,13 +114,17 @@ class StepDriver:
         if self.phase is not Phase.IN_BATCHES:
             return None
         if batch := self._strategy.next_batch():
-            _, self.batch_samples, self.should_step = batch
+            self.batch_samples = batch.samples
         else:
             self.phase = Phase.AFTER_BATCHES
         return batch
 
+    def backward(self, loss: Any, weight: Any) -> None:
+        """Add the gradient of the batch's mean loss, which was taken over so much `weight`."""
+        self._strategy.backward(loss, weight)
+
     def step_done(self) -> None:
-        """The script has dealt with a batch whose `should_step` was true."""
+        """The script has dealt with the batch, and has stepped if it should."""
         if self.phase is Phase.IN_BATCHES:
             self._strategy.step_done()
 

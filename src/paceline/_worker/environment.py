@@ -134,6 +134,8 @@ class Launched(Environment):
     def __init__(self, config: WorkerConfig, external: ExternalWorker | None = None) -> None:
         Launched.exists = True
         self.rank, self.joiner, self.flags = config.rank, config.joiner, config.endpoint.flags
+        if config.max_batch:
+            self.flags = {**self.flags, "max_batch": str(config.max_batch)}
         self.device = _device.assigned(config.device)
         self.route = config.remote_host.route if config.remote_host else Route()
         self.script_digest = _script_digest()

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import math
 import threading
+import time
 from collections.abc import Callable
 
 from torch import Tensor
@@ -53,6 +55,7 @@ class Exchanger:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None  # From that thread.
         self._given_up = False
+        self._deadline = math.inf
 
     @property
     def in_background(self) -> bool:
@@ -73,6 +76,22 @@ class Exchanger:
 
     def on_publish(self, entry: m.Publish) -> None:
         self._direct.on_publish(entry)
+
+    def connect(self, command: m.Connect) -> None:
+        self._attempt(command, lambda exchange: None)
+
+    def sum(self, group: m.Group, buffer: Tensor, deadline: float) -> str | None:
+        """Sum in place on a connected group. Returns why it failed: "" if it was only given up."""
+        self._deadline = deadline
+        try:
+            if self._superseded():
+                raise Abandoned
+            self._exchange_for(group).all_reduce(buffer)
+        except (Abandoned, ExchangeError) as error:
+            return str(error)
+        finally:
+            self._deadline = math.inf
+        return None
 
     def transfer(self, command: m.Transfer) -> None:
         self._attempt(command, functools.partial(self._transfer, command))
@@ -112,8 +131,11 @@ class Exchanger:
         self._direct.close()
         self._hub.close()
 
+    def _exchange_for(self, group: m.Group) -> Exchange:
+        return self._hub if group.backend == "hub" else self._direct
+
     def _superseded(self) -> bool:
-        return self._given_up or self._inbox.has_command()
+        return self._given_up or self._inbox.has_command() or time.perf_counter() > self._deadline
 
     def _attempt_in_background(self, command: m.Reduce, work: Callable[[Exchange], _Apply]) -> None:
         try:
@@ -123,10 +145,10 @@ class Exchanger:
             self._error = error
 
     def _attempt(
-        self, command: m.Reduce | m.Transfer, work: Callable[[Exchange], _Apply | None]
+        self, command: m.Reduce | m.Transfer | m.Connect, work: Callable[[Exchange], _Apply | None]
     ) -> None:
         self._prepared = None
-        exchange = self._hub if command.group.backend == "hub" else self._direct
+        exchange = self._exchange_for(command.group)
         try:
             if self._superseded():
                 raise Abandoned

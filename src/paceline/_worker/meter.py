@@ -1,5 +1,6 @@
 """Adds up metrics without waiting for a GPU."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ class Meter:
         self._rollups = rollups
         self._names: dict[str, str] = {}  # As given, and as they can be sent.
         self._entries: dict[str, _Entry] = {}
+        self._kept: dict[str, _Entry] = {}
 
     def add(self, values: Mapping[str, Any], samples: float) -> None:
         """A value weighs as much as its batch's samples, unless it is a pair with its weight."""
@@ -69,6 +71,13 @@ class Meter:
                 if entry.rollup == "last":
                     entry.on_device = None
             entry.weight = entry.weight + weight
+
+    def keep(self) -> None:
+        """Put what has been added so far beyond the reach of `drop_unkept`."""
+        self._kept = {name: copy.copy(entry) for name, entry in self._entries.items()}
+
+    def drop_unkept(self) -> None:
+        self._entries, self._kept = self._kept, {}
 
     def take(self) -> Sums:
         """Everything since the last call."""

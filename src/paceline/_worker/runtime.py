@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from torch import Tensor
+
 from paceline import _device
 from paceline._checkpoint.resume import ResumeReport, resume
 from paceline._checkpoint.saver import Saver
@@ -20,6 +22,7 @@ from paceline._protocol.errors import Interrupted, UsageError
 from paceline._protocol.job import Job
 from paceline._protocol.progress import START
 from paceline._protocol.sums import Metrics, Rollup, rolled_up
+from paceline._state.gradients import Accumulator, CohortGradient
 from paceline._state.replica import Replica
 from paceline._worker import signals
 from paceline._worker.context import WorkerContext
@@ -28,8 +31,13 @@ from paceline._worker.environment import Environment
 from paceline._worker.evaluation import Evaluator, Score, validation_source
 from paceline._worker.exchanger import Exchanger
 from paceline._worker.inbox import Inbox, Orphaned
-from paceline._worker.meter import Meter
+from paceline._worker.meter import Meter, weight_of
 from paceline._worker.session import Session
+
+_BATCH_NORM_NOTE = (
+    "BatchNorm normalises each worker's part of a batch by itself, so the weights will differ from "
+    "one device's; GroupNorm and LayerNorm are exact"
+)
 
 
 class WorkerRuntime:
@@ -67,6 +75,8 @@ class WorkerRuntime:
             send=self._send,
             inbox=self.inbox,
             replica=replica,
+            accumulator=Accumulator(replica.model, job.spec.accumulate),
+            cohort_gradient=CohortGradient(replica),
             # Getting to a lease in a long stream can take minutes, and is no sign of being stuck.
             feed=source.feed(environment.device, on_skip=lambda: self.session.poll()),
             exchanger=Exchanger(replica, job.settings, environment, self.inbox, self._send),
@@ -126,6 +136,18 @@ class WorkerRuntime:
             self._send(description)
         elif self._state == "new":
             self._descriptions.append(description)
+
+    def backward(self, loss: object, weight: object) -> None:
+        if self.driver.phase is not Phase.IN_BATCHES:
+            raise UsageError("run.backward belongs in the batch loop")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            shape = f" of shape {list(loss.shape)}" if isinstance(loss, Tensor) else ""
+            raise UsageError(
+                f"run.backward got a {type(loss).__name__}{shape}, but takes the batch's mean loss "
+                "as a tensor of one element"
+            )
+        samples = self.driver.batch_samples
+        self.driver.backward(loss, samples if weight is None else weight_of("loss", weight))
 
     def log_batch(self, values: Mapping[str, Any]) -> bool:
         """Add to the present batch's metrics. False if the script is not in the batch loop."""
@@ -209,7 +231,7 @@ class WorkerRuntime:
             job,
             state,
             self._context.lookahead,
-            notes=found.notes,
+            notes=found.notes + (_BATCH_NORM_NOTE,) * (job.least_part > 1),
             damage=found.damage,
             hardware=sensors.hardware(),
             route=environment.route,

@@ -13,10 +13,11 @@ from paceline._worker.context import WorkerContext
 from paceline._worker.inbox import Item, Orphaned
 
 # A command that lets the script go on. A `Reduce` does so only if it runs in the background.
-Release = m.Window | m.Proceed | m.Finish | m.EvalChunk | m.EvalResult | m.Reduce
+Release = m.Window | m.Segment | m.Proceed | m.Finish | m.EvalChunk | m.EvalResult | m.Reduce
 
 _ACTIVITY_AFTER: dict[type, Activity] = {
     m.Window: "training",
+    m.Segment: "training",
     m.Reduce: "training",
     m.EvalChunk: "evaluating",
 }
@@ -37,6 +38,7 @@ class Session:
         self._error: BaseException | None = None
         self._has_window = False  # The module holds uncommitted training,
         self._has_edits = False  # or uncommitted edits.
+        self._before_saving: Callable[[], None] = lambda: None
         # For the next arrival:
         self._stop = self._save = self._audit = False
         self._left_epoch: int | None = None
@@ -54,6 +56,9 @@ class Session:
 
     def request_epoch_end(self, epoch: int) -> None:
         self._left_epoch = epoch
+
+    def before_saving(self, action: Callable[[], None]) -> None:
+        self._before_saving = action
 
     def fail(self, error: BaseException) -> None:
         """Make every further call raise this, so that a script cannot swallow it and go on."""
@@ -138,11 +143,12 @@ class Session:
             return
         context, usage, text = self._context, isinstance(error, UsageError), headline(error)
         context.exchanger.give_up()
+        self._before_saving()  # Now, since the request may come on another thread.
         raised = f"raised {type(error).__name__}{': ' * bool(text)}{text}"
         context.send(m.Crash(text if usage else raised, usage=usage))
         while not isinstance(item := context.inbox.take(), m.Dismiss | m.Finish | Orphaned):
             if isinstance(item, m.Save):
-                context.saver.save(item)
+                self._save_now(item)
 
     def _arrive(self, arrival: m.Arrival) -> None:
         digest = self._replica.store.digest() if self._audit else None
@@ -179,16 +185,18 @@ class Session:
             case m.Transfer():
                 self.resets += item.group.index != item.source
                 context.exchanger.transfer(item)
+            case m.Connect():
+                context.exchanger.connect(item)
             case m.Commit():
                 self._commit(item)
             case m.Save():
-                context.saver.save(item)
+                self._save_now(item)
             case m.Leave():
                 context.send(item)
-            case m.Window() | m.Proceed() | m.Finish():
+            case m.Window() | m.Segment() | m.Proceed() | m.Finish():
                 self.cohort = item.cohort
                 context.exchanger.discard()
-                if isinstance(item, m.Window):
+                if isinstance(item, m.Window | m.Segment):
                     self._roll_back()
                 return item
             case m.EvalChunk() | m.EvalResult():
@@ -225,7 +233,12 @@ class Session:
             self._replica.drop_edits()
         self._has_window = self._has_edits = False
 
+    def _save_now(self, request: m.Save) -> None:
+        self._before_saving()
+        self._context.saver.save(request)
+
     def _save_without_coordinator(self) -> str:
+        self._before_saving()
         if self._replica.progress.commit == 0 or self._replica.progress.epoch < 0:
             return ""
         saved = self._context.saver.save_now("failure")

@@ -67,7 +67,7 @@ class SidelinedWorkers:
         # One long hiccup outweighs many good rounds, and says nothing of those to come.
         lasting = 2 * trial.lost_rounds > trial.rounds
         if lasting and trial.done_without > _CLEARLY_BETTER * trial.done:
-            self._sideline([member for member in members if member not in keep], trial)
+            self._sideline_after([member for member in members if member not in keep], trial)
         self._trial = _Trial(members)
 
     def recall_if_due(self, *, all_are_needed: bool) -> None:
@@ -79,23 +79,24 @@ class SidelinedWorkers:
             for member in self._roster:
                 member.mark_sidelined(False)
 
-    def _sideline(self, members: list[Member], trial: _Trial) -> None:
+    def sideline(self, members: list[Member], why: str, lost_s: float = 0.0) -> None:
         # They hold an older model meanwhile. If all others die, that is no worse than a checkpoint.
-        lost_s = trial.seconds * (1 - trial.done / trial.done_without)
         earned_s = max(self._spell_s, round(_SPELL_PER_LOSS * lost_s))
         spell_s = min(earned_s, self._settings.checkpoint_interval)
         self._until, self._spell_s = self._out.now + spell_s, 2 * spell_s
         for member in members:
             member.mark_sidelined(True)
         others = f" and {len(members) - 1} more" * (len(members) > 1)
+        self._out.alert("aside", f"setting aside {members[0]}{others} for {spell_s:g} s: {why}")
+
+    def _sideline_after(self, members: list[Member], trial: _Trial) -> None:
         to_rate = 1 / members[0].effective_batch / trial.seconds
-        self._out.alert(
-            "aside",
-            f"setting aside {members[0]}{others} for {spell_s:g} s: synchronising costs more than "
-            f"that gives ({trial.done * to_rate:.3g} steps a second, against "
-            f"{trial.done_without * to_rate:.3g} without); for a slow link, try "
-            "compression or policy async",
+        why = (
+            f"synchronising costs more than that gives ({trial.done * to_rate:.3g} steps a second, "
+            f"against {trial.done_without * to_rate:.3g} without); for a slow link, try "
+            "compression or policy async"
         )
+        self.sideline(members, why, trial.seconds * (1 - trial.done / trial.done_without))
 
 
 def _best_subset(members: list[Member]) -> list[Member]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from paceline._coordinator.cohort.roster import Member
 from paceline._coordinator.outbox import Outbox
 from paceline._protocol.messages import (
+    Connect,
     ExchangeFailed,
     Group,
     PeerUnreachable,
@@ -73,23 +74,21 @@ class Exchanges:
     def start(
         self,
         members: Sequence[Member],
-        command: Callable[[Member, int, Group], Reduce | Transfer],
+        command: Callable[[Member, int, Group], Reduce | Transfer | Connect],
         finish: Callable[[int], None],
     ) -> None:
         """Send each member its `command`, and call `finish` with the id when all are done."""
-        if self._group is None or set(members) != set(self.members):
+        if not self._can_reuse_group(members):
             self._group, self.members = self._out.new_id(), members
             self._choose_backend()
-        assert self._backend is not None
         self._running = _Running(self._out.new_id(), self._out.now, set(members), finish)
-        sites = Counter(member.route.relay for member in members)
-        reached = (member.route.reached for member in members)
-        head = next((at for at in reached if not at.startswith("127.") and at != "::1"), None)
-        for index, member in enumerate(self.members):
+        for member, group in self._groups().items():
             member.forget_prepared()
-            neighbours = sites[member.route.relay]
-            group = Group(self._group, len(members), index, self._backend, neighbours, head)
             self._out.send(member.link, command(member, self._running.id, group))
+
+    def groups_of(self, members: Sequence[Member]) -> dict[Member, Group] | None:
+        """Each member's place in the latest group, if that is theirs and can still be used."""
+        return self._groups() if self._can_reuse_group(members) else None
 
     def relay(self, sender: Member, entry: Publish) -> None:
         if entry.group == self._group:
@@ -142,6 +141,20 @@ class Exchanges:
             text = f"an exchange of weights made no progress for {timeout_s:g} s on {names}"
             self._out.alert("stall", text)
             self._fail(text)
+
+    def _can_reuse_group(self, members: Sequence[Member]) -> bool:
+        return self._group is not None and set(members) == set(self.members)
+
+    def _groups(self) -> dict[Member, Group]:
+        members, id_, backend = self.members, self._group, self._backend
+        assert id_ is not None and backend is not None
+        relays = Counter(member.route.relay for member in members)
+        reached = (member.route.reached for member in members)
+        address = next((at for at in reached if not at.startswith("127.") and at != "::1"), None)
+        return {
+            member: Group(id_, len(members), index, backend, relays[member.route.relay], address)
+            for index, member in enumerate(members)
+        }
 
     def _fail(self, why: str) -> None:
         self.abandon()

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from paceline._coordinator.cohort.roster import Member
+from paceline._coordinator.policies.exact.segments import Segments
 from paceline._coordinator.policies.windows import planners
 from paceline._coordinator.policies.windows.rounds import Rounds
 from paceline._coordinator.run_state import RunState
@@ -16,7 +17,7 @@ class Policy(Protocol):
     workers leave and catch up, and then calls `start` again.
     """
 
-    lockstep: bool  # No worker is left behind, in training or at a barrier.
+    lockstep: bool  # No worker is left behind at a barrier.
     active: bool  # Work is out that has been neither committed nor aborted.
     error: str | None  # Why the run cannot go on.
 
@@ -54,6 +55,8 @@ class Policy(Protocol):
 
 def choose_policy(run: RunState) -> Policy:
     settings = run.job.settings
+    if settings.policy == "exact":
+        return Segments(run)
     if settings.policy == "sync":
         return Rounds(run, planners.Sync())
     if settings.policy == "async":

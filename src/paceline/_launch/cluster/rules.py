@@ -153,6 +153,17 @@ def options(value: object) -> tuple[str, ...]:
     return tuple(found)
 
 
+def max_batch(value: object, devices: str | tuple[str, ...]) -> tuple[int, ...]:
+    given = as_list(value, "numbers", MAX_DEVICES)
+    if not all(counts := tuple(whole_number(item) or 0 for item in given)):
+        raise invalid(given[counts.index(0)], "a number of samples from 1, or one for each device")
+    if len(counts) > 1 and (isinstance(devices, str) or len(devices) != len(counts)):
+        raise FieldError(
+            f"has {len(counts)} numbers, so devices must list {len(counts)} devices in that order"
+        )
+    return counts
+
+
 def env(value: object) -> dict[str, str]:
     if is_empty(value):
         return {}

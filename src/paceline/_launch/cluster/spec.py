@@ -89,6 +89,7 @@ class Host:
     tunnel: bool
     ssh: Ssh
     env: dict[str, str] = field(hash=False)
+    max_batch: tuple[int, ...]  # One for all devices, one for each, or none.
 
     def __init__(
         self,
@@ -101,6 +102,7 @@ class Host:
         tunnel: bool = False,
         ssh: Ssh = _DEFAULT_SSH,
         env: _Env | None = None,
+        max_batch: int | Iterable[int] | None = None,
     ) -> None:
         _set_field(self, "host", rules.destination, host)
         _set_field(self, "devices", rules.devices, devices)
@@ -110,6 +112,7 @@ class Host:
         _set_field(self, "tunnel", rules.boolean, tunnel)
         _set_field(self, "ssh", lambda given: _build(Ssh, given), ssh)
         _set_field(self, "env", rules.env, env)
+        _set_field(self, "max_batch", lambda given: rules.max_batch(given, self.devices), max_batch)
         with in_field("ssh", "Host"):
             _refuse_two_users(self)
 

@@ -62,6 +62,7 @@ class LocalFleet:
             dir=launch.dir,
             resume=launch.resume,
             joiner=joiner,
+            max_batch=device.max_batch,
             remote_host=self._remote_host,
         )
         environment = device.environment(os.environ, len(launch.devices))

@@ -5,7 +5,9 @@ A worker that torchrun or srun has started sends `Register`, and is answered `Ad
 may get a `Refusal`. After that, `Heartbeat` and `WorkerExit` mean the same on every connection.
 """
 
+import itertools
 import os
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from msgspec import Struct
@@ -57,6 +59,7 @@ class Assignment(_Message, frozen=True, kw_only=True):
     devices: Literal["all"] | tuple[str, ...]
     host: str = ""  # As the cluster file names it.
     interface: str | None = None
+    max_batch: tuple[int, ...] = ()
     replaces: Ready | None = None  # An earlier agent, which may not know that its ssh is gone.
     home: bytes = b""  # These two are for a carrier that has not set them up, as ssh's shell does.
     env: dict[str, str] = {}
@@ -70,6 +73,8 @@ class Assignment(_Message, frozen=True, kw_only=True):
 
     def as_launch(self, devices: tuple[Device, ...] = ()) -> Launch:
         script, *arguments = map(os.fsdecode, self.command)
+        limits = itertools.cycle(self.max_batch or [None])
+        devices = tuple(replace(device, max_batch=next(limits)) for device in devices)
         return Launch(script, tuple(arguments), devices, self.flags, self.dir, self.resume)
 
 

@@ -29,10 +29,10 @@ def after(state: m.SessionState, message: m.ToCoordinator | m.ToWorker) -> m.Ses
                 needs_state=message.needs_state,
                 arrival=state.arrival and state.arrival.settled(),
             )
-        case m.Reduce() | m.Transfer():
+        case m.Reduce() | m.Transfer() | m.Connect():
             return replace(state, prepared=None)
-        case m.Window() | m.Proceed():
-            in_window = isinstance(message, m.Window)
+        case m.Window() | m.Segment() | m.Proceed():
+            in_window = not isinstance(message, m.Proceed)
             return replace(
                 state, arrival=None, prepared=None, needs_state=False, in_window=in_window
             )

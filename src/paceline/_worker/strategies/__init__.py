@@ -1,10 +1,11 @@
 """How a worker trains within an epoch. Each of the coordinator's policies has a strategy here."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from paceline._worker.context import Batch, WorkerContext
 from paceline._worker.session import Release, Session
+from paceline._worker.strategies.exact import ExactSteps
 from paceline._worker.strategies.overlap import OverlappedWindows
 from paceline._worker.strategies.windows import LockstepWindows, Windows
 
@@ -16,11 +17,16 @@ class Strategy(Protocol):
     def steps_ahead(self) -> int:
         """The cohort's steps since the last commit, as far as this worker can tell."""
 
+    @property
+    def should_step(self) -> bool: ...
+
     def begin_epoch(self, epoch: int, release: Release) -> None:
         """Start from the coordinator's first command of the epoch."""
 
     def next_batch(self) -> Batch | None:
         """None once the epoch is over and the module holds the committed model."""
+
+    def backward(self, loss: Any, weight: Any) -> None: ...
 
     def step_done(self) -> None: ...
 
@@ -33,6 +39,7 @@ class Strategy(Protocol):
 
 _STRATEGIES: dict[str, Callable[[WorkerContext, Session], Strategy]] = {
     "cadence": Windows,
+    "exact": ExactSteps,
     "sync": LockstepWindows,
     "async": OverlappedWindows,
 }

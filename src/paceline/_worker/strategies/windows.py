@@ -2,20 +2,18 @@
 
 import sys
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
 from paceline._protocol import run_length, spans
 from paceline._protocol.messages import Window, WindowReport
 from paceline._protocol.progress import SyncPoint, closing, training
 from paceline._worker.context import Batch, WorkerContext
 from paceline._worker.session import Release, Session
+from paceline._worker.strategies.reader import BatchReader
 from paceline._worker.strategies.timer import WindowTimer
 
 _STEPS_A_SCALER_MAY_SKIP = 16  # It halves its scale on each, from 2**16.
-
-_T = TypeVar("_T")
 
 
 @dataclass
@@ -49,9 +47,9 @@ class Windows:
         self._context = context
         self._session = session
         self._replica, self._feed = context.replica, context.feed
+        self._reader = BatchReader(context)
         self._timer = WindowTimer(context.now, context.queued_steps)
         self._epoch = -1
-        self._data_pass: int | None = None  # The one that the feed is on.
         self._window: OpenWindow | None = None
         self._window_is_over = False
         self._last_step = 0  # The most that `steps_ahead` can be in this epoch.
@@ -59,37 +57,44 @@ class Windows:
         self._stepless_positions = 0
         self._warned = False
 
+    @property
+    def should_step(self) -> bool:
+        return not self._batches_left
+
     def begin_epoch(self, epoch: int, release: Release) -> None:
         self._epoch = epoch
         self._start(self._open(release), first_of_epoch=True)
 
     def next_batch(self) -> Batch | None:
-        feed = self._feed
+        reader = self._reader
         while window := self._window:
             if self._batches_left or self._begin_step(window):
-                data, positions, samples = self._timed(feed.next)
+                data, positions, samples = reader.next()
                 window.positions += positions
                 self._batches_left -= 1
-                if self._batches_left and not self._timed(feed.has_more):
+                if self._batches_left and not reader.has_more():
                     self._batches_left = 0
-                return Batch(data, samples, not self._batches_left)
+                return Batch(data, samples)
             self._stop(window)
             self._start(self._exchange(window), first_of_epoch=False)
+        reader.end_epoch()
         if not self._replica.progress.pass_continues:
-            feed.end_pass()
             self._prefetch_next_pass()
         return None
 
+    def backward(self, loss: Any, weight: Any) -> None:
+        self._context.accumulator.backward(loss, weight, last=self.should_step)
+
     def step_done(self) -> None:
-        self._window_is_over = self._timer.step_done() or self._context.inbox.has_news()
+        if self.should_step:
+            self._window_is_over = self._timer.step_done() or self._context.inbox.has_news()
 
     def leave_epoch(self) -> None:
         if window := self._window:
             self._session.request_epoch_end(self._epoch)
             self._stop(window)
             self._exchange_last(window)
-            if not self._replica.progress.pass_continues:
-                self._feed.end_pass()
+            self._reader.end_epoch()
 
     def close(self) -> None:
         self._window, self.steps_ahead = None, 0
@@ -113,7 +118,7 @@ class Windows:
         if window is None:
             return
         progress = self._replica.progress
-        self._begin_pass(progress.data_pass)
+        self._reader.begin_pass(progress.data_pass)
         left = run_length.epoch_left(self._context.job, progress)
         self._last_step = (left - 1) // progress.effective_batch if left else sys.maxsize
         self._feed.plan(window.unused, progress.trained)
@@ -125,11 +130,12 @@ class Windows:
         order, replica = window.order, self._replica
         if self._window_is_over or window.steps >= order.steps:
             return False
-        if (window.steps and self._session.wants_commit) or not self._timed(self._feed.has_more):
+        if (window.steps and self._session.wants_commit) or not self._reader.has_more():
             return False
         self.steps_ahead = min(int((window.overlaps + window.steps) * order.pace), self._last_step)
         replica.schedule.estimate(replica.progress.step + self.steps_ahead, exact=order.pace == 1)
         window.steps += 1
+        self._context.accumulator.begin_step()
         self._batches_left = self._context.job.spec.accumulate
         return True
 
@@ -156,22 +162,6 @@ class Windows:
         )
         self._session.report(awaits, report)
 
-    def _timed(self, fetch: Callable[[], _T]) -> _T:
-        """Count the call as a wait for data."""
-        activity, now = self._context.activity, self._context.now
-        since = activity.fetching_since = now()
-        result = fetch()
-        activity.fetching_since = None
-        activity.fetched_s += now() - since
-        return result
-
-    def _begin_pass(self, data_pass: int) -> None:
-        if data_pass != self._data_pass:
-            self._feed.begin_pass(
-                data_pass, self._replica.progress.seed, self._context.loader_seed()
-            )
-            self._data_pass = data_pass
-
     def _prefetch_next_pass(self) -> None:
         """Let persistent loader processes work during the script's code between epochs."""
         context, progress = self._context, self._replica.progress
@@ -179,7 +169,7 @@ class Windows:
             context.job, progress
         )
         if goes_on and self._feed.can_get_ahead:
-            self._begin_pass(progress.next_pass)
+            self._reader.begin_pass(progress.next_pass)
             count = context.lookahead * context.job.spec.effective_batch
             self._feed.get_ahead(spans.first_lease(context.rank, count, progress.size or 0))
 

@@ -56,7 +56,7 @@ class Rounds:
         if self._ledger.trained != progress.trained or not progress.trained:
             self._ledger, self._overlaps = self._new_ledger(), {}
         ready, sync_point = self._roster.working(), training(progress.epoch)
-        if ready and (not self._left(progress) or any(self._early_exit())):
+        if ready and (not self._left(progress) or any(self._run.early_exits())):
             self._open()  # An empty round, to end the epoch.
             return True
         members = [m for m in ready if m.arrival and m.arrival.awaits == sync_point]
@@ -172,12 +172,6 @@ class Rounds:
         allowed, left = run_length.allowance(self._run.job, progress), self._ledger.left
         return left if allowed is None else min(allowed, left)
 
-    def _early_exit(self) -> tuple[bool, bool]:
-        """Whether any script has left the batch loop, and whether any has asked to stop."""
-        arrivals = [member.arrival for member in self._roster if member.arrival]
-        epoch = self._run.commits.progress.epoch
-        return any(a.left_epoch == epoch for a in arrivals), any(a.stop for a in arrivals)
-
     def _would_idle(self, member: Member) -> bool:
         """Whether `member` is back so early that dealing again beats having it wait."""
         plan = self._round.plan
@@ -289,7 +283,7 @@ class Rounds:
             sums=add_sums(before.sums, *(report.sums for report in result.good.values())),
             window_s=self._tuner.window_s or before.window_s,
         )
-        left, stop = self._early_exit()
+        left, stop = self._run.early_exits()
         if self._left(progress) and not (left or stop):
             return progress
         return run_length.closed(job, progress, stop=stop)

@@ -43,6 +43,7 @@ class SshFleet(AgentFleet):
             devices=shell.host.devices,
             host=shell.host.host,
             interface=shell.host.interface,
+            max_batch=shell.host.max_batch,
             replaces=host.ready,
         )
         return _SshConnection(shell, assignment, self._logins)
