@@ -64,12 +64,16 @@ def _script(trial: Trial, rank: int, **options: Any) -> Result:
     loader = DataLoader(trial.workload.train, trial.workload.batch_size, shuffle=True)
     worker = Worker(trial, rank, steps=trial.epochs * len(loader))
     options |= {"epochs": trial.epochs, "scheduler": worker.scheduler, "seed": trial.seed}
+    exact = trial.settings.get("policy") == "exact"
     with paceline.Run(worker.model, worker.optimizer, loader, **options) as run:
         for epoch in run.epochs():
             if epoch.index == 0:
                 worker.start()
             for batch in epoch:
-                run.log(loss=worker.train(batch, run.step))
+                loss = (
+                    worker.train_part(batch, run, epoch) if exact else worker.train(batch, run.step)
+                )
+                run.log(loss=loss)
         worker.stop()
         stopped = time.monotonic()
     return {"closing_s": time.monotonic() - stopped, **worker.result()}

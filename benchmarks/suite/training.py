@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from paceline import Epoch, Run
+from paceline._data.randomness import permutation
+
 from suite.trial import Device, Result, Trial
 from suite.workloads import Workload
 
@@ -41,7 +44,7 @@ class Slowdown:
     """Makes this process as slow as its `Device`. Making one warms up torch's kernels."""
 
     def __init__(self, workload: Workload, device: Device, batch_size: int, seed: int) -> None:
-        self._device = device
+        self._device, self._data = device, workload.train
         self._random = random.Random(seed)
         self._steps_due = 0.0
         self._began: float | None = None
@@ -50,8 +53,12 @@ class Slowdown:
         for _ in range(_WARM_UP_STEPS):
             self._throw_away_step()
 
-    def apply(self) -> None:
+    def apply(self, samples: int) -> None:
         device = self._device
+        if extra := round(samples * (device.slowdown_per_sample - 1)):
+            self._spare.step(self._data[:extra])
+        if device.sample_s:
+            time.sleep(samples * device.sample_s)
         self._steps_due += device.slowdown - 1
         while self._steps_due >= 1:
             self._steps_due -= 1
@@ -96,9 +103,21 @@ class Worker(Learner):
             del self._due[0]
             state = {name: value.clone() for name, value in self.model.state_dict().items()}
             self._snapshots.append((time.monotonic() - self._began, state))
-        self._slowdown.apply()
-        self.samples += len(batch[0])
+        self._take(batch)
         return self.step(batch, weight)
+
+    def train_part(self, batch: Sequence[Tensor], run: Run, epoch: Epoch) -> Tensor:
+        """The same with `run.backward`."""
+        self._take(batch)
+        run.backward(loss := self._loss(self.forward, batch))
+        if epoch.should_step:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return loss
+
+    def _take(self, batch: Sequence[Tensor]) -> None:
+        self._slowdown.apply(len(batch[0]))
+        self.samples += len(batch[0])
 
     def stop(self) -> None:
         self._ended = time.monotonic()
@@ -139,5 +158,9 @@ def shard(trial: Trial, rank: int, steps: int) -> DataLoader:
     generator = torch.Generator().manual_seed(trial.seed)
     passes = math.ceil(steps * sum(sizes) / len(data))
     order = torch.cat([torch.randperm(len(data), generator=generator) for _ in range(passes)])
+    if trial.same_batches:
+        order = torch.cat(
+            [torch.tensor(permutation(len(data), trial.seed, at)) for at in range(passes)]
+        )
     own = order[: steps * sum(sizes)].view(steps, -1).split(sizes, dim=1)[rank]
     return DataLoader(data, batch_sampler=own.tolist())

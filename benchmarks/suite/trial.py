@@ -18,7 +18,9 @@ class Device:
     """One thread of a CPU, and what it does before each step to pass for something slower."""
 
     slowdown: float = 1.0  # By throw-away steps, which keep its core busy.
+    slowdown_per_sample: float = 1.0  # By one throw-away step on so many more samples.
     sleep_s: float = 0.0
+    sample_s: float = 0.0  # A sleep for each sample.
     spin_s: float = 0.0
     jitter: float = 0.0  # The standard deviation of the sleep, as a share of it.
     later: tuple[float, float] | None = None  # From this many seconds on, this many times slower.
@@ -35,6 +37,7 @@ class Trial:
     lr_scale: float = 1.0
     batch_sizes: tuple[int, ...] | None = None  # By rank, in place of the workload's.
     settings: Mapping[str, str] = field(default_factory=dict)  # Paceline's.
+    same_batches: bool = False  # Whether baselines take the data in Paceline's order.
     curve: bool = False  # Whether to test the model at several points, and not only at the end.
     link_mbit: int | None = None  # If set, rank 1 is on a second host, behind a link this fast.
 

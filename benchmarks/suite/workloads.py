@@ -68,33 +68,73 @@ def wide_cnn(units: int) -> Workload:
 
 @functools.cache
 def transformer() -> Workload:
-    text = _demo.load_text()
-    code_of = {character: code for code, character in enumerate(sorted(set(text)))}
-    passages = torch.tensor([code_of[c] for c in text]).unfold(0, _demo.CONTEXT + 1, _demo.CONTEXT)
-    held_out = torch.arange(len(passages)) % 20 == 0
+    alphabet_size, train, test = _passages(_demo.CONTEXT)
     return Workload(
-        build=lambda: _demo.Transformer(len(code_of)),
+        build=lambda: _demo.Transformer(alphabet_size),
         loss=lambda model, batch: _demo.loss_on(model, batch[0]),
         optimizer=torch.optim.AdamW,
         lr=5e-3,
         batch_size=_demo.BATCH_SIZE,
-        train=TensorDataset(passages[~held_out]),
-        test=TensorDataset(passages[held_out]),
+        train=TensorDataset(train),
+        test=TensorDataset(test),
     )
 
 
-def tiny(batches: int) -> Workload:
+class Gpt(nn.Module):
+    """4 layers of 4 heads, with a width and a context of 128."""
+
+    def __init__(self, alphabet_size: int) -> None:
+        super().__init__()
+        self.characters, self.positions = nn.Embedding(alphabet_size, 128), nn.Embedding(128, 128)
+        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(128, 4, 512, **options) for _ in range(4)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(128), nn.Linear(128, alphabet_size))
+
+    def forward(self, codes: Tensor) -> Tensor:
+        x = self.characters(codes) + self.positions.weight
+        mask = nn.Transformer.generate_square_subsequent_mask(128)
+        for layer in self.layers:
+            x = layer(x, mask, is_causal=True)
+        return self.head(x)
+
+
+@functools.cache
+def gpt() -> Workload:
+    alphabet_size, train, test = _passages(128)
+    return replace(
+        transformer(),
+        build=lambda: Gpt(alphabet_size),
+        optimizer=torch.optim.Adam,
+        lr=3e-4,
+        batch_size=64,
+        train=TensorDataset(train[: len(train) // 64 * 64]),
+        test=TensorDataset(test),
+    )
+
+
+def _passages(context: int) -> tuple[int, Tensor, Tensor]:
+    """The demo's text: the size of its alphabet, and passages to train and to test on."""
+    text = _demo.load_text()
+    code_of = {character: code for code, character in enumerate(sorted(set(text)))}
+    passages = torch.tensor([code_of[c] for c in text]).unfold(0, context + 1, context)
+    held_out = torch.arange(len(passages)) % 20 == 0
+    return len(code_of), passages[~held_out], passages[held_out]
+
+
+def tiny(batches: int, batch_size: int = 8) -> Workload:
     """A linear model of 68 parameters, whose step costs next to nothing."""
-    return _synthetic(lambda: nn.Linear(16, 4), features=16, batch_size=8, batches=batches)
+    return _synthetic(lambda: nn.Linear(16, 4), features=16, batch_size=batch_size, batches=batches)
 
 
-def large(batches: int, width: int) -> Workload:
+def large(batches: int, width: int, batch_size: int = 1) -> Workload:
     """24 square layers: 25 million parameters, or 100 MB, at a width of 1,024."""
 
     def build() -> nn.Module:
         return nn.Sequential(*(nn.Linear(width, width) for _ in range(24)))
 
-    return _synthetic(build, features=width, batch_size=1, batches=batches)
+    return _synthetic(build, features=width, batch_size=batch_size, batches=batches)
 
 
 def _synthetic(

@@ -4,9 +4,21 @@ Each has `measure(runner)`, which runs one seed, and `rows(records)` and `detail
 read what that stored. `SECONDS` is roughly what one seed takes on two cores.
 """
 
-from suite.cases import equal, exchange, floor, kills, link, outer, race, scale, sleepers, solo
+from suite.cases import (
+    equal,
+    exact,
+    exchange,
+    floor,
+    kills,
+    link,
+    outer,
+    race,
+    scale,
+    sleepers,
+    solo,
+)
 
 CASES = {
     case.__name__.rpartition(".")[2]: case
-    for case in (race, sleepers, equal, solo, floor, link, outer, exchange, kills, scale)
+    for case in (exact, race, sleepers, equal, solo, floor, link, outer, exchange, kills, scale)
 }

@@ -45,7 +45,7 @@ def measure(runner: CaseRunner) -> None:
         runner.ideal(group, IDEAL[1], trial, _UNSYNCHRONISED_S)
         runner.run(group, f"{paceline_runs.NAME}, lr x sqrt(2)", paceline_runs.cohort, scaled)
         runner.paceline(group, trial, [{"policy": "async"}])
-        runner.run(group, "DDP, lr x sqrt(2), matched batches", _matched_ddp, scaled)
+        runner.run(group, "DDP, lr x sqrt(2), matched batches", matched_ddp, scaled)
         runner.run(group, "DDP, lr x sqrt(2)", baselines.ddp, scaled)
         runner.run(group, "DDP", baselines.ddp, trial)
         runner.run(group, "periodic averaging, lr x sqrt(2)", baselines.periodic_averaging, scaled)
@@ -53,7 +53,7 @@ def measure(runner: CaseRunner) -> None:
         runner.run(group, "torchft DiLoCo", torchft_baselines.diloco, trial)
 
 
-def _matched_ddp(trial: Trial) -> Result:
+def matched_ddp(trial: Trial) -> Result:
     total = sum(trial.sizes)
     few, many = total // 8, total - total // 8
     few_s, many_s = _step_s(trial, few), _step_s(trial, many)
