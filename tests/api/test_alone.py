@@ -339,7 +339,7 @@ def test_the_public_names():
         "launch",
     ]
     assert {name for name in dir(paceline.Run) if name[0] != "_"} == {
-        *("checkpoint", "device", "epochs", "evaluate", "history", "is_primary", "log"),
+        *("backward", "checkpoint", "device", "epochs", "evaluate", "history", "is_primary", "log"),
         *("progress", "rank", "step", "stop", "world_size"),
         *("set_metadata", "tag", "trend", "watch"),
     }

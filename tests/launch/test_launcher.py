@@ -74,7 +74,10 @@ def test_a_flag_wins_over_a_keyword_and_quiet_is_quiet(jobs):
         (["--devices", "cuda:63", "train.py"], "--devices lists cuda:63, but "),
         (["--devices", "tpu", "train.py"], "a device is cpu or cuda:N"),
         (["--workers", "0", "train.py"], "--workers asks for 0 workers"),
-        (["--policy", "fast", "train.py"], "policy is 'fast', but must be cadence, sync or async"),
+        (
+            ["--policy", "fast", "train.py"],
+            "policy is 'fast', but must be cadence, exact, sync or async",
+        ),
         (["--policy", "sync", "--max-lead", "2", "train.py"], "max_lead has no meaning"),
         (["--devices", "cpu", "--shares", "1,2", "train.py"], "it has 2; the run has 1 worker"),
         (["--polcy", "sync", "train.py"], "No such option"),
